@@ -1,0 +1,18 @@
+"""Train, probe and prove small transformers that sort.
+
+The public names are listed in `__init__.pyi`. Each is imported when it is first used.
+"""
+
+import gymnasium as _gymnasium
+import lazy_loader as _lazy_loader
+
+from sortinterp.tasks import rewards as _rewards
+
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+
+if "sortinterp/AdjacentSwap-v0" not in _gymnasium.registry:
+    _gymnasium.register(
+        "sortinterp/AdjacentSwap-v0",
+        entry_point="sortinterp.tasks.environment:AdjacentSwap",
+        max_episode_steps=_rewards.MAX_EPISODE_STEPS,
+    )

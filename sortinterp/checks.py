@@ -1,0 +1,94 @@
+"""Checks of arguments, with errors that name the argument and what it may be."""
+
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_TYPED_NUMBER = re.compile(
+    r"(?P<digits>[+-]?(?:[1-9]\d{0,2}(?P<separator>[, ])\d{3}(?:(?P=separator)\d{3})*|\d+(?:_\d+)*(?:\.\d*)?|\.\d+)"
+    r"(?:e[+-]?\d{1,3})?) ?(?P<suffix>[kmb]?)"
+)
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy or torch scalar as the Python number that it holds."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _read_typed_number(text: str) -> Decimal | None:
+    match = _TYPED_NUMBER.fullmatch(" ".join(text.lower().split()))
+    if match is None or (match["separator"] and match["suffix"]):  # "1,500k" may mean 1.5k
+        return None
+    return Decimal(re.sub("[, _]", "", match["digits"])) * _SUFFIXES[match["suffix"]]
+
+
+def whole(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+    """`value` as an int in `low..high`. `1e6`, `"1M"`, `"250k"`, `"1_000_000"` and `"1,000,000"` are whole numbers."""
+    value = _plain(value)
+    number: Any = _read_typed_number(value) if isinstance(value, str) else value
+    is_number = isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool)
+    if not is_number or number != number or number in (math.inf, -math.inf) or number != int(number):
+        raise ValueError(f"{name} must be a whole number, but got {value!r}.")
+    if number < low or (high is not None and number > high):
+        limits = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be {limits}, but got {value!r}.")
+    return int(number)
+
+
+def real(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
+    """`value` as a finite float in `low..high`; with `above`, `low` itself is refused."""
+    value = _plain(value)
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be a finite number, but got {value!r}.")
+    if number < low or number > high or (above and number == low):
+        limits = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
+        limits += [f"at most {high:g}"] if high < math.inf else []
+        raise ValueError(f"{name} must be {' and '.join(limits)}, but got {value!r}.")
+    return number + 0.0  # -0.0 and 0.0 are one setting
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. Text is refused, since `"false"` would count as true."""
+    if isinstance(value, bool | np.bool_ | numbers.Integral) and value in (0, 1):
+        return bool(value)
+    raise ValueError(f"{name} must be True or False, but got {value!r}.")
+
+
+def seed(value: Any) -> int:
+    """`value` as a random seed."""
+    return whole("seed", value, 0, 2**63 - 1)
+
+
+def suggestion(word: Any, options: Iterable[Any]) -> str:
+    """The sentence ` Did you mean 'x'?` for the closest option, or nothing where none is close."""
+    close = difflib.get_close_matches(str(word).lower(), [str(option) for option in options], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def one_of(name: str, value: Any, options: Collection[T]) -> T:
+    """The member of `options` that equals `value`."""
+    for option in options:
+        if np.ndim(value) == 0 and value == option:
+            return option
+    listed = ", ".join(map(repr, options))
+    raise ValueError(f"{name} must be one of {listed}, but got {value!r}.{suggestion(value, options)}")
+
+
+def known_settings(given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse any name in `given` that is not in `known`."""
+    for name in given:
+        if name not in known:
+            raise ValueError(f"there is no setting {name!r}.{suggestion(name, known)} There are: {', '.join(known)}.")

@@ -1,0 +1,1 @@
+"""Models and what they share: architectures, adapters, folding and the file format."""

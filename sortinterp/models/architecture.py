@@ -1,0 +1,130 @@
+"""A model's shape as plain data, so that storing, folding and training need not import TransformerLens."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from sortinterp import checks
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformerConfig
+
+# Fields of HookedTransformerConfig that do not change what a model computes from given weights and token ids.
+_INCIDENTAL_FIELDS = frozenset(
+    {"checkpoint_index", "checkpoint_label_type", "checkpoint_value", "default_prepend_bos", "device", "dtype"}
+    | {"from_checkpoint", "init_mode", "init_weights", "initializer_range", "model_name", "n_devices", "n_params"}
+    | {"seed", "tokenizer_name", "tokenizer_prepends_bos", "trust_remote_code", "use_attn_in", "use_attn_result"}
+    | {"use_hook_mlp_in", "use_hook_tokens", "use_split_qkv_input"}
+)
+
+# The options that a file may hold. An allow-list, since other fields make TransformerLens download or run code.
+STORABLE_OPTIONS = frozenset(
+    {"attn_scale", "attn_scores_soft_cap", "attn_types", "eps", "final_rms", "gated_mlp", "n_key_value_heads"}
+    | {"output_logits_soft_cap", "parallel_attn_mlp", "positional_embedding_type", "post_embedding_ln"}
+    | {"rotary_adjacent_pairs", "rotary_base", "rotary_dim", "scale_attn_by_inverse_layer_idx", "use_attn_scale"}
+    | {"use_local_attn", "use_qk_norm", "window_size"}
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The fields of a `HookedTransformerConfig` that decide what a model computes.
+
+    `d_mlp` is None for an attention-only model. `options` holds any further field that is not at its default.
+    """
+
+    n_layers: int
+    n_heads: int
+    d_model: int
+    d_head: int
+    n_ctx: int
+    d_vocab: int
+    d_vocab_out: int
+    d_mlp: int | None = None
+    act_fn: str = "relu"
+    normalization_type: str | None = None
+    attention_dir: str = "causal"
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name in ("n_layers", "n_heads", "d_model", "d_head", "n_ctx", "d_vocab", "d_vocab_out", "d_mlp"):
+            if (size := getattr(self, name)) is not None or name != "d_mlp":
+                object.__setattr__(self, name, checks.whole(name, size, 0 if name == "n_layers" else 1))
+        # TransformerLens reads a misspelling of either as another setting.
+        checks.one_of("attention_dir", self.attention_dir, ["causal", "bidirectional"])
+        checks.one_of("normalization_type", self.normalization_type, [None, "LN", "LNPre", "RMS", "RMSPre"])
+
+    @classmethod
+    def from_config(cls, config: HookedTransformerConfig) -> Architecture:
+        core = {each.name: getattr(config, each.name) for each in dataclasses.fields(cls) if each.name != "options"}
+        if config.attn_only:
+            core |= {"d_mlp": None, "act_fn": "relu"}
+        plain = cls(**core)
+        defaults = plain.to_config()
+        options = {
+            name: getattr(config, name)
+            for name in (each.name for each in dataclasses.fields(config))
+            if name not in core and name not in _INCIDENTAL_FIELDS and getattr(config, name) != getattr(defaults, name)
+        }
+        return dataclasses.replace(plain, options=options)
+
+    def to_config(self, **overrides: Any) -> HookedTransformerConfig:
+        """The real config. It is on the CPU and has no seed, since `cfg.seed` reseeds the global generators."""
+        from transformer_lens import HookedTransformerConfig
+
+        fields = dataclasses.asdict(self)
+        options = fields.pop("options")
+        return HookedTransformerConfig(
+            **fields | options | {"attn_only": self.d_mlp is None, "device": "cpu"} | overrides
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        self._check_storable()
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Architecture:
+        architecture = cls(**fields)
+        architecture._check_storable()
+        return architecture
+
+    def _check_storable(self) -> None:
+        if unknown := sorted(set(self.options) - STORABLE_OPTIONS):
+            raise ValueError(f"a model file cannot hold the config fields {unknown}. Leave them at their defaults.")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model has only learned positions, attention and perhaps MLPs: no norm and no option."""
+        return self.normalization_type is None and not self.options and not self.act_fn.endswith("_ln")
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each parameter's shape, under TransformerLens's name for it."""
+        if not self.is_plain:
+            import torch
+
+            from sortinterp.models.building import empty_module
+
+            with torch.device("meta"):
+                module = empty_module(self.to_config(init_weights=False))
+            return {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+        width, heads, d_head = self.d_model, self.n_heads, self.d_head
+        block: dict[str, tuple[int, ...]] = {"attn.W_O": (heads, d_head, width), "attn.b_O": (width,)}
+        for letter in "QKV":
+            block |= {f"attn.W_{letter}": (heads, width, d_head), f"attn.b_{letter}": (heads, d_head)}
+        if self.d_mlp is not None:
+            block |= {"mlp.W_in": (width, self.d_mlp), "mlp.b_in": (self.d_mlp,)}
+            block |= {"mlp.W_out": (self.d_mlp, width), "mlp.b_out": (width,)}
+        return {
+            "embed.W_E": (self.d_vocab, width),
+            "pos_embed.W_pos": (self.n_ctx, width),
+            **{f"blocks.{layer}.{name}": shape for layer in range(self.n_layers) for name, shape in block.items()},
+            "unembed.W_U": (width, self.d_vocab_out),
+            "unembed.b_U": (self.d_vocab_out,),
+        }
+
+    def activation_floats(self, positions: int) -> int:
+        """About how many floats one input keeps alive in one layer of a forward pass."""
+        per_position = 6 * self.d_model + self.n_heads * (6 * self.d_head + 4 * positions) + 2 * (self.d_mlp or 0)
+        return positions * (per_position + self.d_vocab_out)

@@ -1,0 +1,100 @@
+"""The one protocol that probes rely on: a `HookedTransformer` paired with an adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp.files import PathLike
+from sortinterp.models.adapter import Adapter
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.network import Network, check_finite, is_hooked_transformer
+from sortinterp.models.storage import ModelFile, write_model_file
+
+if TYPE_CHECKING:
+    import torch
+    from transformer_lens import HookedTransformer
+
+CHUNK_FLOATS = 2**24  # 64 MB of activations at a time
+
+
+def chunks(count: int, floats_each: int, budget: int = CHUNK_FLOATS) -> Iterator[slice]:
+    """Slices that cover `count` inputs, each small enough for the budget."""
+    size = max(1, budget // max(1, floats_each))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+class AdaptedModel:
+    """The base of agents, sorters and compiled models."""
+
+    kind: ClassVar[str] = "model"
+
+    def __init__(self, network: Network, adapter: Adapter) -> None:
+        adapter.check_fits(network.architecture)
+        self.network = network
+        self.adapter = adapter
+
+    @property
+    def model(self) -> HookedTransformer:
+        """The real `HookedTransformer`. Edits to its weights, and hooks on it, act in every method and probe."""
+        return self.network.module
+
+    def on_device(self, tokens: Int[np.ndarray, "batch position"]) -> Int[torch.Tensor, "batch position"]:
+        """Token ids as a tensor beside the model's weights."""
+        import torch
+
+        return torch.tensor(np.ascontiguousarray(tokens), dtype=torch.int64, device=self.model.W_E.device)
+
+    def output_logits(self, tokens: Int[np.ndarray, "batch position"]) -> Float[np.ndarray, "batch output column"]:
+        """The output logits for token ids, through the real model and its hooks, in chunks of bounded size."""
+        import torch
+
+        check_finite(self.network.weights())
+        floats_each = self.network.architecture.activation_floats(tokens.shape[1])
+        with torch.no_grad():
+            parts = [
+                self.adapter.outputs(self.model(self.on_device(tokens[rows]))).cpu().double().numpy()
+                for rows in chunks(len(tokens), floats_each)
+            ]
+        return np.concatenate(parts)
+
+    def save(self, path: PathLike) -> Path:
+        """Write the model to one safetensors file, which `sortinterp.load` opens. Hooks are not saved."""
+        return write_model_file(path, self.to_file())
+
+    def to_file(self) -> ModelFile:
+        """What `save` writes. Subclasses add to its header and tensors."""
+        weights = self.network.weights()
+        check_finite(weights)
+        config = self.network.architecture.to_json()
+        return ModelFile({"kind": self.kind, "config": config, "adapter": self.adapter.to_json()}, weights)
+
+    @classmethod
+    def from_file(cls, content: ModelFile) -> Self:
+        """The inverse of `to_file`."""
+        return cls(stored_network(content), Adapter.from_json(content.header["adapter"]))
+
+
+def stored_network(content: ModelFile, prefix: str = "", config_key: str = "config") -> Network:
+    """The network whose tensors a file holds under `prefix`."""
+    weights = content.group(prefix)
+    network = Network(Architecture.from_json(content.header[config_key]), weights)
+    check_finite(weights)
+    return network
+
+
+def adapted(model: Any) -> AdaptedModel:
+    """`model` under the protocol. A bare `HookedTransformer` reads raw token ids, with every position an output."""
+    if isinstance(model, AdaptedModel):
+        return model
+    if is_hooked_transformer(model):
+        network = Network.from_module(model)
+        return AdaptedModel(network, Adapter.for_token_ids(network.architecture))
+    hint = " To open a file or a pretrained model, use sortinterp.load." if isinstance(model, str | Path) else ""
+    raise TypeError(
+        f"expected an agent, a sorter, a compiled model or a HookedTransformer, but got {type(model).__name__}.{hint}"
+    )

@@ -1,0 +1,1 @@
+"""Probes: everything that measures one model."""

@@ -1,0 +1,16 @@
+"""Progress bars, for terminals and notebooks alike."""
+
+import sys
+import warnings
+from typing import Any
+
+
+def progress_bar(total: float, description: str, unit: str, show: bool | None = None, **options: Any) -> Any:
+    """A tqdm bar. With `show=None` it appears in a terminal or a notebook, and stays out of logs and pipes."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # without widgets, the text bar serves
+        from tqdm.auto import tqdm
+
+    if show is None:
+        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(total=total, desc=description, unit=unit, unit_scale=total >= 10_000, disable=not show, **options)

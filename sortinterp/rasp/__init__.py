@@ -1,0 +1,1 @@
+"""RASP programs, their interpreter and their compiler."""

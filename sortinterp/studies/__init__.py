@@ -1,0 +1,1 @@
+"""Studies: sweeps over many models, and their statistics."""

@@ -1,0 +1,1 @@
+"""The tasks: permutations, the adjacent-swap environment and supervised batches."""

@@ -1,0 +1,73 @@
+"""The Gymnasium environment `sortinterp/AdjacentSwap-v0`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from jaxtyping import Int
+
+from sortinterp import checks
+from sortinterp.tasks.permutations import checked_length, descents, random_unsorted
+from sortinterp.tasks.rewards import SHAPING, SORTED_REWARD, STEP_REWARD
+from sortinterp.tasks.sequences import as_batch, ranks
+
+Tokens = Int[np.ndarray, " length"]
+
+
+class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
+    """Sort a permutation of 0..length-1. Action i swaps the items at positions i and i+1.
+
+    An episode starts uniformly among the unsorted permutations, or at `options={"start": sequence}`. Reaching sorted
+    order earns +1 and terminates; any other step earns -0.001. With `reward="shaped"`, a swap gains 0.1 more for
+    removing an inversion and loses 0.1 for adding one. Registration adds Gymnasium's time limit of 1,000 steps.
+    """
+
+    metadata = {"render_modes": ["ansi", "human"], "render_fps": 4}  # noqa: RUF012 (Gymnasium's convention)
+
+    def __init__(self, length: int = 6, reward: str = "sparse", render_mode: str | None = None) -> None:
+        self.length = checked_length(length)
+        self.render_mode = checks.one_of("render_mode", render_mode, [None, *self.metadata["render_modes"]])
+        self.observation_space = gymnasium.spaces.MultiDiscrete(np.full(self.length, self.length))
+        self.action_space = gymnasium.spaces.Discrete(self.length - 1)
+        self._shaping = SHAPING[checks.one_of("reward", reward, SHAPING)]
+        self._tokens = np.arange(self.length)
+        self._last_swap: int | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Tokens, dict[str, Any]]:
+        super().reset(seed=seed)
+        checks.known_settings(options or {}, ["start"])
+        if options:
+            start = ranks(as_batch(options["start"]).values, self.length)
+            if len(start) != 1 or not descents(start).any():
+                raise ValueError(f"an episode starts from one unsorted sequence, but got {options['start']!r}.")
+        else:
+            start = random_unsorted(self.np_random, 1, self.length)
+        self._tokens, self._last_swap = start[0], None
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Tokens, float, bool, bool, dict[str, Any]]:
+        swap = self._last_swap = checks.whole("action", action, 0, self.length - 2)
+        left, right = self._tokens[swap : swap + 2]
+        self._tokens[swap : swap + 2] = right, left
+        terminated = not descents(self._tokens).any()
+        reward = (SORTED_REWARD if terminated else STEP_REWARD) + (self._shaping if left > right else -self._shaping)
+        return self._observe(), reward, terminated, False, {}
+
+    def render(self) -> Any:
+        """The sequence as text, with the pair that was last swapped in brackets."""
+        if self.render_mode is None:
+            gymnasium.logger.warn('render() needs a mode: pass render_mode="ansi" to gymnasium.make.')
+            return None
+        items = [str(token) for token in self._tokens]
+        if self._last_swap is not None:
+            items[self._last_swap] = "[" + items[self._last_swap]
+            items[self._last_swap + 1] += "]"
+        if self.render_mode == "ansi":
+            return " ".join(items)
+        print(*items)
+        return None
+
+    def _observe(self) -> Tokens:
+        if self.render_mode == "human":
+            self.render()
+        return self._tokens.copy()

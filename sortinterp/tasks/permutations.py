@@ -1,0 +1,102 @@
+"""Permutations of 0..n-1: listing, sampling, numbering and swapping them."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sortinterp import checks
+
+MIN_LENGTH, MAX_LENGTH = 2, 64
+MAX_LISTED_LENGTH = 10
+
+
+def checked_length(length: Any) -> int:
+    """`length` as an int within the limits of the task."""
+    return checks.whole("length", length, MIN_LENGTH, MAX_LENGTH)
+
+
+def permutations(length: int, samples: int | None = None, seed: int = 0) -> Int[np.ndarray, "inputs length"]:
+    """Every unsorted permutation of 0..length-1 in lexicographic order, or `samples` seeded draws of them.
+
+    Example:
+        >>> si.permutations(3).tolist()
+        [[0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]]
+    """
+    length = checked_length(length)
+    if samples is not None:
+        generator = np.random.default_rng(checks.seed(seed))
+        return random_unsorted(generator, checks.whole("samples", samples, 1), length)
+    if length > MAX_LISTED_LENGTH:
+        raise ValueError(
+            f"length {length} has {math.factorial(length) - 1:,} unsorted permutations, and the limit for listing "
+            f"them is length {MAX_LISTED_LENGTH}. Pass samples=100_000 to draw some."
+        )
+    return _lexicographic(length)[1:].astype(np.int64)
+
+
+def permutation_chunks(length: int, tail: int = 8) -> Iterator[Int[np.ndarray, "inputs length"]]:
+    """The rows of `permutations(length)`, in chunks of at most `tail`! rows."""
+    tail = min(tail, length)
+    tails = _lexicographic(tail)
+    for number, head in enumerate(itertools.permutations(range(length), length - tail)):
+        chunk = np.empty((len(tails), length), np.int64)
+        chunk[:, : len(head)] = head
+        chunk[:, len(head) :] = np.setdiff1d(np.arange(length), head)[tails]
+        yield chunk[1:] if number == 0 else chunk
+
+
+def _lexicographic(length: int) -> Int[np.ndarray, "inputs length"]:
+    rows = np.zeros((1, 0), np.int8)
+    for size in range(1, length + 1):
+        first = np.repeat(np.arange(size, dtype=np.int8), len(rows))[:, None]
+        rest = np.tile(rows, (size, 1))
+        rows = np.hstack([first, rest + (rest >= first)])
+    return rows
+
+
+def lexicographic_index(tokens: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, " batch"]:
+    """Each permutation's place in lexicographic order, where the sorted one is 0. For lengths up to 20."""
+    length = tokens.shape[1]
+    index = np.zeros(len(tokens), np.int64)
+    for position in range(length - 1):
+        index = index * (length - position) + (tokens[:, position + 1 :] < tokens[:, position, None]).sum(axis=1)
+    return index
+
+
+def random_unsorted(generator: np.random.Generator, count: int, length: int) -> Int[np.ndarray, "count length"]:
+    """Independent uniform draws from the unsorted permutations."""
+    tokens = np.tile(np.arange(length), (count, 1))
+    while (redraw := is_sorted(tokens)).any():
+        tokens[redraw] = generator.permuted(tokens[redraw], axis=1)
+    return tokens
+
+
+def descents(tokens: Int[np.ndarray, "*batch length"]) -> Bool[np.ndarray, "*batch pairs"]:
+    """Which adjacent pairs are out of order. These are the correct swaps."""
+    return tokens[..., :-1] > tokens[..., 1:]
+
+
+def is_sorted(tokens: Int[np.ndarray, "batch length"]) -> Bool[np.ndarray, " batch"]:
+    """Which rows ascend."""
+    return ~np.asarray(descents(tokens).any(axis=1))
+
+
+def inversions(tokens: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, " batch"]:
+    """The number of pairs out of order in each row: the fewest adjacent swaps that sort it."""
+    count = np.zeros(len(tokens), np.int64)
+    for position in range(tokens.shape[1] - 1):
+        count += (tokens[:, position + 1 :] < tokens[:, position, None]).sum(axis=1)
+    return count
+
+
+def swapped(
+    tokens: Int[np.ndarray, "batch length"], actions: Int[np.ndarray, " batch"]
+) -> Int[np.ndarray, "batch length"]:
+    """A copy of `tokens` with items `action` and `action + 1` of each row exchanged."""
+    result, rows = tokens.copy(), np.arange(len(tokens))
+    result[rows, actions], result[rows, actions + 1] = tokens[rows, actions + 1], tokens[rows, actions]
+    return result

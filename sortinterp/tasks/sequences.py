@@ -1,0 +1,69 @@
+"""Reading users' sequences: lists, tuples, arrays and tensors, one at a time or in a batch."""
+
+import numbers
+from collections.abc import Iterator, Mapping, Set
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+
+class Batch(NamedTuple):
+    """Sequences of one length, and whether they were given as a single sequence."""
+
+    values: Shaped[np.ndarray, "batch length"]
+    single: bool
+
+
+def _without_tensors(inputs: Any) -> Any:
+    if hasattr(inputs, "detach"):
+        tensor = inputs.detach().cpu()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    if isinstance(inputs, list | tuple | Iterator):
+        return [_without_tensors(item) for item in inputs]
+    return inputs
+
+
+def as_batch(inputs: Any) -> Batch:
+    """One sequence or a batch of them as a two-dimensional array. Text is kept as objects, never coerced."""
+    if isinstance(inputs, str | bytes | Set | Mapping) or not hasattr(inputs, "__iter__"):
+        raise ValueError(f"expected a sequence such as [3, 1, 2], or a batch of them, but got {inputs!r}.")
+    inputs = _without_tensors(inputs)
+    try:
+        values = np.asarray(inputs)
+    except ValueError:
+        raise ValueError("the sequences of a batch must all have one length. Pass each length on its own.") from None
+    if values.dtype.kind in "US":
+        values = np.asarray(inputs, dtype=object)
+    if values.ndim not in (1, 2):
+        raise ValueError(f"expected one sequence or a batch of sequences, but got an array of shape {values.shape}.")
+    if values.ndim == 2 and len(values) == 0:
+        raise ValueError("the batch is empty. Pass at least one sequence.")
+    return Batch(np.atleast_2d(values), single=values.ndim == 1)
+
+
+def ranks(values: Shaped[np.ndarray, "batch length"], length: int) -> Int[np.ndarray, "batch length"]:
+    """The rank, from 0, of each of `length` distinct real numbers in every row."""
+    task = f"this agent sorts {length} distinct numbers"
+    if values.shape[1] != length:
+        raise ValueError(f"{task}, but got {values.shape[1]}: {values[0].tolist()}.")
+    if values.dtype.kind not in "iuf":
+        for item in values.flat:
+            if not isinstance(item, numbers.Real | Decimal):
+                raise ValueError(f"{task}, but {item!r} is not a real number.")
+    if (missing := np.asarray(values != values).any(axis=1)).any():
+        raise ValueError(f"{task}, but NaN has no place in an order: {values[missing.argmax()].tolist()}.")
+    order = np.argsort(values, axis=1, kind="stable")
+    ascending = np.take_along_axis(values, order, axis=1)
+    if (ties := ascending[:, 1:] == ascending[:, :-1]).any():
+        row, column = np.argwhere(ties)[0]
+        sequence, value = values[row].tolist(), ascending[row].tolist()[column]
+        times = "twice" if sequence.count(value) == 2 else f"{sequence.count(value)} times"
+        raise ValueError(
+            f"{task}, but {value} appears {times} in {sequence}. "
+            "For sequences with repeats, use a sorter (sortinterp.train_sorter)."
+        )
+    result = np.empty_like(order)
+    np.put_along_axis(result, order, np.arange(length), axis=1)
+    return result

@@ -1,0 +1,1 @@
+"""Training: PPO on two engines, imitation and supervised sorters."""

@@ -1,0 +1,1 @@
+"""Views: tables and activations in, figures and pages out."""

@@ -1,0 +1,1 @@
+"""Workflows: whole jobs that join training, probes, studies and views."""

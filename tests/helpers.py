@@ -1,0 +1,46 @@
+"""Models and outside data that tests share."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from sortinterp.models.agent import Agent
+from sortinterp.models.configs import agent_architecture
+from sortinterp.models.network import Network
+
+
+def outside_data(folder):
+    """A folder of test data that is kept beside the repository. Skips the test where it is absent."""
+    path = Path(__file__).resolve().parents[2] / "shared" / folder
+    if not path.is_dir():
+        pytest.skip(f"the outside test data {folder!r} is not beside this checkout")
+    return path
+
+
+OUTSIDE_AGENTS = ["ascending", "reversed", "narrow", "uniform_attention", "length8_one_error"]
+
+
+def outside_agent(name):
+    """One of the outside agents, and its expected scores."""
+    folder = outside_data("agents")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    architecture = agent_architecture(expected["length"], expected["d_model"])
+    return Agent(Network(architecture, load_file(folder / f"{name}.safetensors"))), expected
+
+
+def random_network(architecture, seed=0, scale=1.0):
+    """A network in which every parameter, the biases too, is random."""
+    generator = np.random.default_rng(seed)
+    spread = scale / np.sqrt(architecture.d_model)
+    shapes = architecture.parameter_shapes()
+    weights = {name: generator.normal(name.endswith(".w"), spread, shape) for name, shape in shapes.items()}
+    return Network(architecture, {name: array.astype(np.float32) for name, array in weights.items()})
+
+
+def random_agent(length=5, d_model=8, seed=0, scale=1.0, **fields):
+    """An agent with random weights. `fields` are those of `Architecture`, such as `n_layers` or `d_mlp`."""
+    return Agent(random_network(dataclasses.replace(agent_architecture(length, d_model), **fields), seed, scale))
