@@ -1,0 +1,2 @@
+from .base import View as View
+from .figures import Figure as Figure

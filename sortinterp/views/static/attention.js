@@ -1,0 +1,38 @@
+// Draws CircuitsVis's attention heads for one of several inputs, with a slider to move between them.
+
+function append(parent, tag, style, properties = {}) {
+  const child = Object.assign(document.createElement(tag), properties);
+  child.style.cssText = style;
+  return parent.appendChild(child);
+}
+
+function draw(element, { title, note, unit, frames, props }) {
+  element.style.cssText += "padding: 12px; overflow-x: auto; font: 14px/1.4 system-ui, sans-serif; color: #1F2933";
+  append(element, "div", "font-size: 17px", { textContent: title });
+  append(element, "div", "font-size: 13px; color: #52606D", { textContent: note });
+  const controls = append(element, "div", "display: flex; flex-wrap: wrap; gap: 4px 12px; margin: 10px 0");
+  const slider = append(controls, "input", "width: 220px; accent-color: #0072B2", {
+    type: "range",
+    max: frames.length - 1,
+    value: 0,
+    ariaLabel: unit,
+    hidden: frames.length === 1,
+  });
+  const caption = append(controls, "output", "font-weight: 600");
+  const stage = append(element, "div", "min-width: 640px");
+
+  // CircuitsVis cannot redraw or remove a view, so each frame is drawn when first shown, and then kept.
+  const drawn = new Map();
+  function show(index) {
+    const { caption: words, tokens, attention } = frames[index];
+    caption.textContent = words;
+    if (!drawn.has(index)) {
+      const frame = append(stage, "div", "", { id: `${element.id}-${index}` });
+      drawn.set(index, frame);
+      CircuitsVis.render(frame.id, CircuitsVis.AttentionHeads, { ...props, tokens, attention });
+    }
+    for (const [number, frame] of drawn) frame.style.display = number === index ? "" : "none";
+  }
+  slider.addEventListener("input", () => show(slider.valueAsNumber));
+  show(0);
+}
