@@ -14,6 +14,10 @@ from sortinterp.files import PathLike, writable_folder, write_atomically
 _FILES = {
     "plotly": [("plotly", "package_data/plotly.min.js"), ("sortinterp", "views/static/figure.js")],
     "circuitsvis": [("circuitsvis", "dist/cdn/iife.js"), ("sortinterp", "views/static/attention.js")],
+    "explorer": [
+        ("sortinterp", f"views/static/{name}")
+        for name in ("explorer.css", "explorer-model.js", "explorer-panel.js", "explorer.js")
+    ],
 }
 
 

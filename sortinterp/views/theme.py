@@ -22,7 +22,7 @@ _AXIS = {
     "ticks": "outside",
     "ticklen": 4,
     "tickcolor": GREY,
-    "title": {"standoff": 10},
+    "title": {"standoff": 10, "font": {"size": 14}},
     "zeroline": False,
 }
 
@@ -37,7 +37,7 @@ TEMPLATE = {
             "y": 1,
             "yref": "container",
             "yanchor": "top",
-            "pad": {"l": 12, "t": 28},
+            "pad": {"l": 12, "t": 16},
         },
         "colorway": COLOURS,
         "colorscale": {"sequential": SEQUENTIAL, "diverging": DIVERGING},

@@ -1,5 +1,16 @@
 // Draws CircuitsVis's attention heads for one of several inputs, with a slider to move between them.
 
+// CircuitsVis lays each head's name over its picture, in a rainbow of colours. This puts the name above, in ink.
+const RESTYLE = `
+  .sortinterp-heads h2 { display: none !important; }
+  .sortinterp-heads h3 { margin: 4px 0 8px !important; font: 600 14px system-ui, sans-serif !important; }
+  .sortinterp-heads h4 {
+    position: static !important; background: #1F2933 !important; font: 11px/1.3 system-ui, sans-serif !important;
+    text-align: center;
+  }
+  .sortinterp-heads div:has(> h4) { border-color: #1F2933 !important; }
+  .sortinterp-heads div[style*="box-shadow"] { box-shadow: 0 0 0 3px #E69F00 !important; }`;
+
 function append(parent, tag, style, properties = {}) {
   const child = Object.assign(document.createElement(tag), properties);
   child.style.cssText = style;
@@ -19,7 +30,8 @@ function draw(element, { title, note, unit, frames, props }) {
     hidden: frames.length === 1,
   });
   const caption = append(controls, "output", "font-weight: 600");
-  const stage = append(element, "div", "min-width: 640px");
+  append(element, "style", "", { textContent: RESTYLE });
+  const stage = append(element, "div", "min-width: 300px; padding: 0 15px", { className: "sortinterp-heads" });
 
   // CircuitsVis cannot redraw or remove a view, so each frame is drawn when first shown, and then kept.
   const drawn = new Map();
@@ -29,7 +41,12 @@ function draw(element, { title, note, unit, frames, props }) {
     if (!drawn.has(index)) {
       const frame = append(stage, "div", "", { id: `${element.id}-${index}` });
       drawn.set(index, frame);
-      CircuitsVis.render(frame.id, CircuitsVis.AttentionHeads, { ...props, tokens, attention });
+      if (attention.length > 1) {
+        CircuitsVis.render(frame.id, CircuitsVis.AttentionHeads, { ...props, tokens, attention });
+      } else {
+        const oneHead = { ...props, tokens, attention: attention[0], zoomed: true }; // no selector is needed
+        CircuitsVis.render(frame.id, CircuitsVis.AttentionPattern, oneHead);
+      }
     }
     for (const [number, frame] of drawn) frame.style.display = number === index ? "" : "none";
   }

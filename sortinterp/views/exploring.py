@@ -1,0 +1,76 @@
+"""The explorer: a page that runs agents' folded tables in the browser. Its script is `static/explorer*.js`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.folding import fold, folding_obstacle
+from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.scores import share_text
+from sortinterp.tasks.permutations import permutations
+from sortinterp.tasks.sequences import ranks
+from sortinterp.views.arguments import one_sequence
+from sortinterp.views.base import Drawing, FixedView, View
+
+
+def explorer(agents: Any, *, sequence: Any = None) -> View:
+    """An interactive page: step through a sort, see what predicts each swap, and drag attention to change it.
+
+    Args:
+        agents: An agent, a list of agents, or a dict from names to agents. They must sort one length, and have one
+            attention-only layer with no norm and no hooks.
+        sequence: The sequence that the page opens with.
+
+    Example:
+        >>> page = si.views.explorer({"built by hand": si.reference_agent(length=6)})
+        >>> page.save("explorer.html").name
+        'explorer.html'
+    """
+    named = _named(agents)
+    lengths = {agent.length for _, agent in named}
+    if len(lengths) > 1:
+        listed = ", ".join(f"{name} sorts {agent.length}" for name, agent in named)
+        raise ValueError(f"agents side by side share one sequence, but {listed}. Make an explorer for each length.")
+    for name, agent in named:
+        if obstacle := folding_obstacle(agent):
+            raise ValueError(
+                f"the explorer runs folded tables, and {name!r} cannot be folded: {obstacle}. "
+                "sortinterp.views.episode and sortinterp.views.last_row show any agent."
+            )
+    (length,) = lengths
+    values = permutations(length, samples=1) + 1 if sequence is None else one_sequence(sequence)
+    ranks(values, length)
+    if not all(abs(value) < float("inf") for value in values[0]):
+        raise ValueError(f"the explorer takes finite numbers, but got {values[0].tolist()}.")
+    data = {
+        "length": length,
+        "sequence": " ".join(map(str, values[0])),
+        "agents": [_tables(name, agent) for name, agent in named],
+    }
+    return FixedView(Drawing("explorer", "Sorting explorer", data))
+
+
+def _named(agents: Any) -> list[tuple[str, Agent]]:
+    if isinstance(agents, Mapping):
+        named = [(str(name), as_agent(agent)) for name, agent in agents.items()]
+    elif isinstance(agents, list | tuple):
+        named = [(f"Agent {number}", as_agent(agent)) for number, agent in enumerate(agents, start=1)]
+    else:
+        named = [("Agent", as_agent(agents))]
+    if not named:
+        raise ValueError("the explorer needs at least one agent, but got none.")
+    return named
+
+
+def _tables(name: str, agent: Agent) -> dict[str, Any]:
+    folded, scores = fold(agent), evaluate(agent)
+    width, reverse = agent.network.architecture.d_model, " (reversed)" if scores.orientation < 0 else ""
+    return {
+        "name": name,
+        "detail": f"width {width}, accuracy {share_text(scores.accuracy)}, order {scores.order:.2f}{reverse}",
+        "head": scores.head,
+        "orientation": scores.orientation,
+        "qk": folded.qk.tolist(),
+        "ov": folded.ov.tolist(),
+        "direct": folded.direct.tolist(),
+    }

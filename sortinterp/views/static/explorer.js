@@ -1,0 +1,111 @@
+// The explorer's controls, which drive one panel for each agent.
+
+const PLAY_MILLISECONDS = 700;
+
+const SKELETON = `
+  <div class="explorer">
+    <div class="controls">
+      <label>Sequence <input type="text" autocomplete="off" spellcheck="false" aria-describedby="problem"></label>
+      <div class="buttons">
+        <button name="shuffle">Shuffle</button>
+        <button name="restart">Restart</button>
+        <button name="back">Back</button>
+        <button name="step">Step</button>
+        <button name="play">Play</button>
+      </div>
+    </div>
+    <div id="problem" role="alert"></div>
+    <div class="panels"></div>
+    <p class="hint">Drag an attention bar, or reach it with Tab and press the arrow keys, and watch the choice change.
+      The other weights are rescaled so that the row still sums to 1.</p>
+  </div>`;
+
+class Explorer {
+  constructor(root, { agents, length, sequence }) {
+    const find = (selector) => root.querySelector(selector);
+    Object.assign(this, { agents, length, timer: null, input: find("input"), problem: find("#problem") });
+    this.shelf = find(".panels");
+    this.panels = agents.map((agent) => new Panel(this.shelf, agent, length, () => this.pause()));
+    this.buttons = Object.fromEntries([...root.querySelectorAll(".buttons button")].map((each) => [each.name, each]));
+    for (const [name, button] of Object.entries(this.buttons)) {
+      button.addEventListener("click", () => button.ariaDisabled === "true" || this[name]());
+    }
+    this.input.addEventListener("input", () => this.restart());
+    this.input.addEventListener("keydown", ({ key }) => key === "Enter" && this.canStep && this.step());
+    this.input.value = sequence;
+    this.restart();
+  }
+
+  get swapsMade() {
+    return Math.max(...this.sorts.map((sort) => sort.steps.length - 1));
+  }
+
+  get canStep() {
+    return !this.shelf.inert && this.sorts.some((sort) => sort.canStep);
+  }
+
+  /** Start again from what is typed. While that is no sequence, the last good one stays, greyed out. */
+  restart() {
+    const { tokens, labels, problem } = readSequence(this.input.value, this.length);
+    this.problem.textContent = problem ?? "";
+    this.input.ariaInvalid = this.shelf.inert = Boolean(problem);
+    if (!problem) Object.assign(this, { labels, sorts: this.agents.map((agent) => new Sort(agent, tokens)) });
+    this.pause();
+  }
+
+  shuffle() {
+    this.input.value = shuffled(this.length).map((token) => this.labels[token]).join(" ");
+    this.restart();
+  }
+
+  back() {
+    const latest = this.swapsMade; // an agent that finished earlier stays finished
+    for (const sort of this.sorts) if (sort.steps.length - 1 === latest) sort.back();
+    this.pause();
+  }
+
+  advance() {
+    for (const sort of this.sorts) if (sort.canStep) sort.step();
+  }
+
+  step() {
+    this.advance();
+    this.pause();
+  }
+
+  play() {
+    if (this.timer !== null) return this.pause();
+    const tick = () => {
+      this.advance();
+      if (this.canStep) this.show();
+      else this.pause();
+    };
+    this.timer = setInterval(tick, PLAY_MILLISECONDS);
+    tick();
+  }
+
+  pause() {
+    clearInterval(this.timer);
+    this.timer = null;
+    this.show();
+  }
+
+  show() {
+    if (!this.sorts) return;
+    this.panels.forEach((panel, index) => panel.show(this.sorts[index], this.labels));
+    // Not `disabled`, which would drop the keyboard's focus at the end of a sort.
+    const { restart, back, step, play } = this.buttons;
+    restart.ariaDisabled = back.ariaDisabled = this.shelf.inert || this.swapsMade === 0;
+    step.ariaDisabled = play.ariaDisabled = !this.canStep;
+    play.textContent = this.timer === null ? "Play" : "Pause";
+  }
+}
+
+function draw(element, data) {
+  const root = element.attachShadow({ mode: "open" }); // keeps a notebook's or a site's styles out
+  root.innerHTML = `<style>${STYLES}</style>${SKELETON}`;
+  // Typing here must not set off the shortcuts of the page around it.
+  element.dataset.lmSuppressShortcuts = "true";
+  element.addEventListener("keydown", (event) => event.stopPropagation());
+  new Explorer(root, data);
+}
