@@ -1,0 +1,157 @@
+"""A model whose mechanism is known: weights, and what each residual dimension means."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp import checks
+from sortinterp.models.adapter import Adapter
+from sortinterp.models.network import Network
+from sortinterp.models.protocol import AdaptedModel, chunks, stored_network
+from sortinterp.models.storage import ModelFile
+from sortinterp.rasp.forward import can_run, forward
+from sortinterp.rasp.graph import Label, Operation
+from sortinterp.tasks.sequences import as_batch
+
+TEMPERATURE = 0.1  # logits are 0 or 1; divided by this, the chosen output has nearly all of the probability
+
+
+@dataclass(frozen=True)
+class Check:
+    """How a model was checked when it was compiled: on how many `inputs`, and whether those were all there are."""
+
+    inputs: int
+    exhaustive: bool
+
+
+class CompiledModel(AdaptedModel):
+    """A transformer built from a RASP program, by `rasp.compile` or by Tracr. Calling it runs the weights.
+
+    Attributes:
+        labels: The operation and value that each residual dimension holds.
+        operations: The program's steps, with the layer, head and neurons of each.
+        output: The name of the operation that is the output.
+        check: How the weights were checked against the interpreter; None for an imported model.
+
+    Example:
+        >>> compiled = si.rasp.compile(si.rasp.reverse(), vocab="abc", max_length=4)
+        >>> compiled("aab")
+        ['b', 'a', 'a']
+        >>> compiled.labels[0]
+        Label(operation='tokens', value='a')
+    """
+
+    kind = "compiled"
+
+    def __init__(
+        self,
+        network: Network,
+        adapter: Adapter,
+        labels: Sequence[Label],
+        operations: Sequence[Operation],
+        output: str,
+        check: Check | None = None,
+    ) -> None:
+        super().__init__(network, adapter)
+        self.labels, self.operations, self.output, self.check = tuple(labels), tuple(operations), output, check
+        _check_description(self)
+
+    def __call__(self, sequence: Any) -> list[Any]:
+        """The output at each position of one sequence, or a list of those for a batch. Text is read as characters."""
+        values, single = as_batch(list(sequence) if isinstance(sequence, str) else sequence)
+        logits, known = self.output_logits(self.adapter.encode(values)), self.adapter.output_values
+        if known is None:
+            rows = logits[..., 0].tolist()
+        else:
+            rows = [[known[column] for column in row] for row in logits.argmax(axis=2).tolist()]
+        return rows[0] if single else rows
+
+    def output_logits(self, tokens: Int[np.ndarray, "batch position"]) -> Float[np.ndarray, "batch output column"]:
+        if self.network.is_built or not can_run(architecture := self.network.architecture):
+            return super().output_logits(tokens)
+        weights, pieces = self.network.weights(), chunks(len(tokens), architecture.activation_floats(tokens.shape[1]))
+        logits = np.concatenate([forward(architecture, weights, tokens[rows])[1] for rows in pieces])
+        return self.adapter.outputs(logits).astype(np.float64)
+
+    def operation(self, name: str) -> Operation:
+        """The record of the operation with this name."""
+        by_name = {operation.name: operation for operation in self.operations}
+        return by_name[checks.one_of("the operation", name, by_name)]
+
+    def dimensions(self, name: str) -> list[int]:
+        """The residual dimensions that hold the operation with this name; none for a selector."""
+        name = self.operation(name).name
+        return [dimension for dimension, label in enumerate(self.labels) if label.operation == name]
+
+    def __repr__(self) -> str:
+        shape, adapter = self.network.architecture, self.adapter
+        return (
+            f"CompiledModel({self.output!r}, values={len(adapter.vocab)}, max_length={adapter.max_length}, "
+            f"n_layers={shape.n_layers}, n_heads={shape.n_heads}, d_model={shape.d_model})"
+        )
+
+    def to_file(self) -> ModelFile:
+        for label in self.labels:
+            try:
+                json.dumps(label.value)
+            except TypeError:
+                raise ValueError(
+                    f"a model file holds only ints, floats, text, None and tuples of them, but {label.operation!r} "
+                    f"takes the value {label.value!r}. Convert it in the program or the vocab, and compile again."
+                ) from None
+        content = super().to_file()
+        content.header["program"] = {
+            "labels": self.labels,
+            "operations": [dataclasses.asdict(operation) for operation in self.operations],
+            "output": self.output,
+            "check": None if self.check is None else dataclasses.asdict(self.check),
+        }
+        return content
+
+    @classmethod
+    def from_file(cls, content: ModelFile) -> Self:
+        program = content.header["program"]
+        return cls(
+            stored_network(content),
+            Adapter.from_json(content.header["adapter"]),
+            [Label(*_with_tuples(label)) for label in program["labels"]],
+            [Operation(**{key: _with_tuples(value) for key, value in each.items()}) for each in program["operations"]],
+            program["output"],
+            None if program["check"] is None else Check(**program["check"]),
+        )
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def _check_description(model: CompiledModel) -> None:
+    """Refuse labels and operations that do not describe the weights."""
+    shape, names = model.network.architecture, {operation.name for operation in model.operations}
+    if len(model.labels) != shape.d_model:
+        raise ValueError(f"there are {len(model.labels)} labels for {shape.d_model} residual dimensions.")
+    used = {model.output, *(label.operation for label in model.labels)}
+    if unknown := used.union(*(operation.inputs for operation in model.operations)) - names:
+        raise ValueError(f"the program lacks the operations {sorted(unknown)}.")
+    for operation in model.operations:
+        places = [("layer", operation.layer, shape.n_layers), ("head", operation.head, shape.n_heads)]
+        for what, place, count in places + [("neuron", n, shape.d_mlp or 0) for n in operation.neurons]:
+            if place is not None and not (isinstance(place, int) and 0 <= place < count):
+                raise ValueError(f"{operation.name!r} is placed at {what} {place!r}, which the model lacks.")
+
+
+def as_compiled(model: Any) -> CompiledModel:
+    """`model` if it is compiled, or the compiled model behind an agent."""
+    source = getattr(model, "source", model)
+    if not isinstance(source, CompiledModel):
+        raise TypeError(
+            f"expected a model from sortinterp.rasp.compile or sortinterp.from_tracr, but got {type(model).__name__}."
+        )
+    return source

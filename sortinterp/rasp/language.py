@@ -1,0 +1,252 @@
+"""The position-by-position expressions of RASP, spelled as in Tracr. They describe a program, and run nothing."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from sortinterp import checks
+
+Value = Any
+
+
+class RASPExpr:
+    """A step of a program: an `SOp` or a `Selector`. Calling one on a sequence interprets it."""
+
+    kind = "expression"
+    given_name: str | None = None
+    children: tuple[RASPExpr, ...] = ()
+    __array_ufunc__ = None  # so that a NumPy scalar on the left of an operator defers to us
+
+    @property
+    def name(self) -> str:
+        return self.given_name or self.kind
+
+    def named(self, name: str) -> Self:
+        """A copy that goes by `name` in labels, views and errors."""
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a name must be some text, but got {name!r}.")
+        return self.changed(given_name=name)
+
+    def changed(self, **fields: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(fields)
+        return twin
+
+    def __call__(self, sequence: Any, *, causal: bool = False) -> list[Any]:
+        from sortinterp.rasp.interpreter import evaluate
+
+        return evaluate(self, sequence, causal=causal)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a RASP expression is not true or false. Write &, | and ~ in place of and, or and not.")
+
+    def __repr__(self) -> str:
+        inputs = f"({', '.join(child.name for child in self.children)})" if self.children else ""
+        return f"<{self.given_name} = {self.kind}{inputs}>" if self.given_name else f"<{self.kind}{inputs}>"
+
+
+def _elementwise(function: Callable[[Value, Value], Value], *, reflected: bool = False) -> Any:
+    def method(self: SOp, other: Any) -> SOp:
+        if isinstance(other, RASPExpr):
+            second = checked(SOp, "the other operand", other)
+            return SequenceMap(function, second, self) if reflected else SequenceMap(function, self, second)
+        return Map(lambda x: function(other, x) if reflected else function(x, other), self)
+
+    return method
+
+
+def _both_ways(function: Callable[[Value, Value], Value]) -> tuple[Any, Any]:
+    return _elementwise(function), _elementwise(function, reflected=True)
+
+
+class SOp(RASPExpr):
+    """A sequence operation: one value at each position. Operators act position by position.
+
+    Example:
+        >>> (2 * si.rasp.tokens + si.rasp.indices)([5, 5, 1])
+        [10, 11, 4]
+    """
+
+    is_numerical = False
+
+    __hash__ = object.__hash__
+    __eq__, __ne__ = _elementwise(operator.eq), _elementwise(operator.ne)
+    __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
+    __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(lambda x, y: x and y)
+    __or__, __ror__ = _both_ways(lambda x, y: x or y)
+
+    def __invert__(self) -> SOp:
+        return Map(operator.not_, self)
+
+    def __neg__(self) -> SOp:
+        return Map(operator.neg, self)
+
+    def __abs__(self) -> SOp:
+        return Map(abs, self)
+
+
+def checked(expected: type, role: str, value: Any) -> Any:
+    """`value`, if it is an expression of the expected class."""
+    if not isinstance(value, expected):
+        wanted = "an SOp, such as rasp.tokens" if expected is SOp else "a selector, such as rasp.Select(...)"
+        hint = " Call the function to get its program." if callable(value) and not isinstance(value, RASPExpr) else ""
+        raise TypeError(f"{role} must be {wanted}, but got {value!r}.{hint}")
+    return value
+
+
+def checked_function(role: str, value: Any) -> Any:
+    if isinstance(value, RASPExpr) or not callable(value):
+        raise TypeError(f"{role} must be a function of values, but got {value!r}. Check the order of the arguments.")
+    return value
+
+
+class Tokens(SOp):
+    kind = "tokens"
+
+
+class Indices(SOp):
+    kind = "indices"
+
+
+tokens, indices = Tokens(), Indices()
+
+
+class Map(SOp):
+    """`f` of each value of `inner`; None stays None. With `simplify`, an unnamed inner `Map` is merged into this one.
+
+    Example:
+        >>> si.rasp.Map(str.upper, si.rasp.tokens)("ab")
+        ['A', 'B']
+    """
+
+    kind = "map"
+    f: Callable[[Value], Value]
+    inner: SOp
+
+    def __init__(self, f: Callable[[Value], Value], inner: SOp, simplify: bool = True) -> None:
+        self.f, self.inner = checked_function("Map's f", f), checked(SOp, "Map's input", inner)
+        if simplify and type(inner) is Map and inner.given_name is None and not inner.is_numerical:
+            first = inner.f
+            self.f, self.inner = lambda x: None if (y := first(x)) is None else f(y), inner.inner
+        self.children = (self.inner,)
+
+
+class SequenceMap(SOp):
+    """`f` of the values of `fst` and `snd` at each position; None if either is None.
+
+    Example:
+        >>> si.rasp.SequenceMap(max, si.rasp.tokens, si.rasp.indices)([1, 0, 0])
+        [1, 1, 2]
+    """
+
+    kind = "sequence_map"
+
+    def __init__(self, f: Callable[[Value, Value], Value], fst: SOp, snd: SOp) -> None:
+        self.f = checked_function("SequenceMap's f", f)
+        self.fst, self.snd = self.children = checked(SOp, "fst", fst), checked(SOp, "snd", snd)
+
+
+class LinearSequenceMap(SequenceMap):
+    """`fst_fac * fst + snd_fac * snd`. Marked `numerical`, it takes two neurons however many values there are.
+
+    Example:
+        >>> si.rasp.LinearSequenceMap(si.rasp.tokens, si.rasp.indices, 2, -1)([3, 3])
+        [6, 5]
+    """
+
+    kind = "linear_sequence_map"
+
+    def __init__(self, fst: SOp, snd: SOp, fst_fac: float, snd_fac: float) -> None:
+        self.fst_fac, self.snd_fac = checks.real("fst_fac", fst_fac), checks.real("snd_fac", snd_fac)
+        super().__init__(lambda x, y: fst_fac * x + snd_fac * y, fst, snd)
+
+
+class Full(Map):
+    """`fill` at every position.
+
+    Example:
+        >>> si.rasp.Full(7)("abc")
+        [7, 7, 7]
+    """
+
+    kind = "full"
+
+    def __init__(self, fill: Value) -> None:
+        super().__init__(lambda _: fill, indices)
+        self.fill = fill
+
+
+class ConstantSOp(Map):
+    """`value[i]` at position i. With `check_length`, an input must be as long as `value`.
+
+    Example:
+        >>> si.rasp.ConstantSOp([4, 2])("ab")
+        [4, 2]
+    """
+
+    kind = "constant_sop"
+
+    def __init__(self, value: Sequence[Value], check_length: bool = True) -> None:
+        self.value, self.check_length = list(value), check_length
+        super().__init__(self.value.__getitem__, indices)
+
+
+def numerical(sop: SOp) -> SOp:
+    """A copy of `sop` that is held as one number, and that `Aggregate` averages.
+
+    Example:
+        >>> si.rasp.numerical(si.rasp.tokens == "x")("xy")
+        [True, False]
+    """
+    return checked(SOp, "numerical's input", sop).changed(is_numerical=True)
+
+
+def categorical(sop: SOp) -> SOp:
+    """A copy of `sop` that is held one-hot, with a dimension for each value. This is the default.
+
+    Example:
+        >>> si.rasp.is_categorical(si.rasp.categorical(si.rasp.tokens))
+        True
+    """
+    return checked(SOp, "categorical's input", sop).changed(is_numerical=False)
+
+
+def is_numerical(sop: SOp) -> bool:
+    """Whether `sop` is held as one number.
+
+    Example:
+        >>> si.rasp.is_numerical(si.rasp.tokens)
+        False
+    """
+    return checked(SOp, "sop", sop).is_numerical
+
+
+def is_categorical(sop: SOp) -> bool:
+    """Whether `sop` is held one-hot.
+
+    Example:
+        >>> si.rasp.is_categorical(si.rasp.tokens)
+        True
+    """
+    return not is_numerical(sop)
+
+
+def sop_not(sop: SOp) -> SOp:
+    """Tracr's name for `~sop`.
+
+    Example:
+        >>> si.rasp.sop_not(si.rasp.tokens)([0, 2])
+        [True, False]
+    """
+    return ~checked(SOp, "sop", sop)

@@ -1,0 +1,174 @@
+"""Importing a model that Tracr compiled. Neither Tracr nor JAX is imported: the object is read as it is."""
+
+import ast
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import einops
+import numpy as np
+
+from sortinterp.models.adapter import Adapter
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.network import Network, Weights, check_finite
+from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel
+from sortinterp.rasp.graph import Label, Operation
+from sortinterp.rasp.values import plain
+
+_PARTS = ("params", "model_config", "residual_labels", "input_encoder", "output_encoder", "get_compiled_model")
+
+
+def from_tracr(model: Any) -> CompiledModel:
+    """The `HookedTransformer` that computes what a Tracr model does, mistakes included.
+
+    Inputs are given without BOS, and outputs come without it. The graph of the program is read from the weights.
+
+    Args:
+        model: What `tracr.compiler.compiling.compile_rasp_to_model` returns.
+
+    Example:
+        >>> compiled = si.from_tracr(tracr_model)  # doctest: +SKIP
+        >>> compiled([8, 3, 5])  # doctest: +SKIP
+        [3, 5, 8]
+    """
+    if missing := [part for part in _PARTS if not hasattr(model, part)]:
+        raise TypeError(
+            f"expected the model that Tracr's compile_rasp_to_model returns, but a {type(model).__name__} has no "
+            f"{', '.join(missing)}."
+        )
+    texts = [str(label) for label in model.residual_labels]
+    categorical, directions = _output_space(model)
+    if unknown := [str(direction) for direction in directions if str(direction) not in texts]:
+        raise ValueError(f"the model's output directions {unknown} are not among its residual labels.")
+    read_out = [texts.index(str(direction)) for direction in directions]
+    try:
+        architecture = _architecture(model, len(directions))
+        weights = _weights(model.params, architecture, read_out)
+    except KeyError as error:
+        raise ValueError(f"the Tracr model's params lack {error}. Pass the model as Tracr compiled it.") from None
+    check_finite(weights)
+    network = Network(architecture, weights)
+    adapter = _adapter(model, architecture, directions, categorical)
+    known = [Label("tokens", plain(value)) for value in model.input_encoder.encoding_map]
+    labels = _labels(texts, known + [Label(str(each.name), plain(each.value)) for each in directions])
+    operations = _operations(labels, weights, architecture.n_layers)
+    return CompiledModel(network, adapter, labels, operations, labels[read_out[0]].operation)
+
+
+def _output_space(model: Any) -> tuple[bool, list[Any]]:
+    """Tracr keeps its unembedding in no parameter, only in the closure of the function that builds the model."""
+    try:
+        closure = inspect.getclosurevars(model.get_compiled_model).nonlocals
+        return bool(closure["categorical_output"]), list(closure["output_space"].basis)
+    except (TypeError, KeyError, AttributeError):
+        raise ValueError(
+            "cannot find which residual directions this model outputs. Pass the model as Tracr compiled it, with "
+            "its get_compiled_model; Tracr's commit 9ce2b8c is known to work."
+        ) from None
+
+
+def _architecture(model: Any, outputs: int) -> Architecture:
+    config = model.model_config
+    activation = getattr(config.activation_function, "__name__", config.activation_function)
+    if config.layer_norm or activation != "relu":
+        raise ValueError(
+            f"Tracr compiles models with ReLU and no layer norm, but this one has {activation} and "
+            f"layer_norm={config.layer_norm}. Pass the model as Tracr compiled it."
+        )
+    d_vocab, d_model = np.shape(model.params["token_embed"]["embeddings"])
+    return Architecture(
+        n_layers=config.num_layers,
+        n_heads=config.num_heads,
+        d_model=d_model,
+        d_head=config.key_size,
+        d_mlp=config.mlp_hidden_size,
+        n_ctx=len(model.params["pos_embed"]["embeddings"]),
+        d_vocab=d_vocab,
+        d_vocab_out=outputs,
+        attention_dir="causal" if config.causal else "bidirectional",
+    )
+
+
+def _weights(params: Mapping[str, Mapping[str, Any]], architecture: Architecture, read_out: list[int]) -> Weights:
+    heads = architecture.n_heads
+    weights = {
+        "embed.W_E": params["token_embed"]["embeddings"],
+        "pos_embed.W_pos": params["pos_embed"]["embeddings"],
+        "unembed.W_U": np.eye(architecture.d_model)[:, read_out],
+        "unembed.b_U": np.zeros(len(read_out)),
+    }
+    for layer in range(architecture.n_layers):
+        theirs, ours = f"transformer/layer_{layer}", f"blocks.{layer}"
+        for module, letter in (("query", "Q"), ("key", "K"), ("value", "V"), ("linear", "O")):
+            w, b = (np.asarray(params[f"{theirs}/attn/{module}"][leaf]) for leaf in "wb")
+            split = "(head k) d -> head k d" if letter == "O" else "d (head k) -> head d k"
+            weights[f"{ours}.attn.W_{letter}"] = einops.rearrange(w, split, head=heads)
+            weights[f"{ours}.attn.b_{letter}"] = b if letter == "O" else b.reshape(heads, -1)
+        for module, side in (("linear_1", "in"), ("linear_2", "out")):
+            weights[f"{ours}.mlp.W_{side}"] = params[f"{theirs}/mlp/{module}"]["w"]
+            weights[f"{ours}.mlp.b_{side}"] = params[f"{theirs}/mlp/{module}"]["b"]
+    return {name: np.array(array, np.float32, order="C") for name, array in weights.items()}
+
+
+def _adapter(model: Any, architecture: Architecture, directions: list[Any], categorical: bool) -> Adapter:
+    encoder = model.input_encoder
+    if not getattr(encoder, "encoding_map", None):
+        raise ValueError("the Tracr model has no input encoder with a vocabulary. Pass it as Tracr compiled it.")
+    special = (encoder.bos_token, encoder.pad_token)
+    tokens = {plain(value): int(token) for value, token in encoder.encoding_map.items() if value not in special}
+    prefix = () if encoder.bos_token is None else (int(encoder.encoding_map[encoder.bos_token]),)
+    decoded = {int(column): value for value, column in (getattr(model.output_encoder, "encoding_map", 0) or {}).items()}
+    outputs = tuple(plain(decoded.get(column, direction.value)) for column, direction in enumerate(directions))
+    return Adapter(
+        vocab=tuple(tokens),
+        token_ids=tuple(tokens.values()),
+        min_length=1,
+        max_length=architecture.n_ctx - len(prefix),
+        columns=tuple(range(len(directions))),
+        output_values=outputs if categorical else None,
+        prefix=prefix,
+        temperature=TEMPERATURE,
+    )
+
+
+def _labels(texts: list[str], known: list[Label]) -> list[Label]:
+    """Tracr's `name:value` texts as labels. The values of tokens and outputs are known; the rest are read back."""
+    by_text = {label.operation if label.value is None else f"{label.operation}:{label.value}": label for label in known}
+
+    def parsed(text: str) -> Label:
+        name, colon, value = text.partition(":")
+        try:
+            literal = ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError):
+            literal = value
+        return Label(name, (literal if isinstance(literal, int | float | tuple) else value) if colon else None)
+
+    return [by_text.get(text) or parsed(text) for text in texts]
+
+
+def _operations(labels: list[Label], weights: Weights, layers: int) -> list[Operation]:
+    """Each operation's place and inputs: the head or neurons that write its dimensions, and what those read."""
+    owners = np.array([label.operation for label in labels], object)
+    operations = []
+    for name in dict.fromkeys(owners):
+        mine = owners == name
+        encoding = "numerical" if labels[int(mine.argmax())].value is None else "categorical"
+        is_helper = name == "one" or name.endswith("_selector_width_attn_output")
+        kind, layer, head, neurons, reads = name, None, None, np.zeros(0, int), np.zeros(len(labels), bool)
+        for number in range(layers):
+            attention, mlp = f"blocks.{number}.attn.W_", f"blocks.{number}.mlp.W_"
+            if len(heads := np.flatnonzero(weights[attention + "O"][:, :, mine].any(axis=(1, 2)))):
+                kind, layer, head = "attention", number, int(heads[0])
+                reads = np.any([weights[attention + letter][head].any(axis=1) for letter in "QKV"], axis=0)
+            if len(found := np.flatnonzero(weights[mlp + "out"][:, mine].any(axis=1))):
+                kind, layer, neurons = "mlp", number, found
+                reads = weights[mlp + "in"][:, found].any(axis=1)
+        # Every head reads BOS, and most MLPs the constant: neither is an input of the program's step.
+        data = reads & (owners != "one") & ~mine
+        if (data & (owners == "tokens")).sum() == 1:
+            data &= owners != "tokens"
+        inputs = tuple(dict.fromkeys(owners[data]))
+        operations.append(
+            Operation(name, "helper" if is_helper else kind, inputs, encoding, layer, head, tuple(neurons.tolist()))
+        )
+    return sorted(operations, key=lambda each: (-1 if each.layer is None else each.layer, bool(each.neurons)))
