@@ -140,8 +140,12 @@ def difference(higher: Any, lower: Any, *, within: Any = None) -> Estimate:
     return _estimate(value, first - second, count)
 
 
-def summary(table: pd.DataFrame, column: str, by: str | Sequence[str], *, shares: bool = False) -> pd.DataFrame:
+def summary(
+    table: pd.DataFrame, column: str, by: str | Sequence[str], *, shares: bool = False, within: str | None = None
+) -> pd.DataFrame:
     """The mean of `column` in each group, or with `shares` the share: `by`, then `value, low, high, count`.
+
+    Where a group pools several cells, `within` names the column that tells them apart.
 
     Example:
         >>> import pandas as pd
@@ -151,10 +155,10 @@ def summary(table: pd.DataFrame, column: str, by: str | Sequence[str], *, shares
         [0.7, nan]
     """
     keys = [by] if isinstance(by, str) else list(by)
-    rows = [
-        dict(zip(keys, labels, strict=True)) | vars((share if shares else mean)(group[column]))
-        for labels, group in table.groupby(keys, dropna=False)
-    ]
+    rows = []
+    for labels, group in table.groupby(keys, dropna=False):
+        estimate = share(group[column]) if shares else mean(group[column], within=group[within] if within else None)
+        rows.append(dict(zip(keys, labels, strict=True)) | vars(estimate))
     return pd.DataFrame(rows, columns=[*keys, "value", "low", "high", "count"])
 
 

@@ -1,7 +1,11 @@
+from .across_runs import curve as curve
 from .attention_views import attention as attention
 from .attention_views import attention_matrix as attention_matrix
 from .attention_views import episode as episode
 from .base import View as View
+from .curves import snapshots as snapshots
+from .curves import training_curve as training_curve
+from .embedding_views import embeddings as embeddings
 from .exploring import explorer as explorer
 from .figures import Figure as Figure
 from .observations import attention_by_token as attention_by_token

@@ -1,25 +1,56 @@
-"""Opening a model file of any kind."""
+"""Opening a model of any kind, from a file or by the name that it ships under."""
 
+import importlib
+from pathlib import Path
 from typing import Any
 
-from sortinterp.files import PathLike
-from sortinterp.models.agent import Agent
-from sortinterp.models.protocol import AdaptedModel
-from sortinterp.models.storage import damage_reported, read_model_file
+from sortinterp import checks
+from sortinterp.files import PathLike, as_path
+from sortinterp.models.storage import SUFFIX, damage_reported, read_model_file
+from sortinterp.workflows.catalogue import pretrained_files
 
-_KINDS: dict[str, type[AdaptedModel]] = {cls.kind: cls for cls in (Agent,)}
+_KINDS = {
+    "agent": ("sortinterp.models.agent", "Agent"),
+    "sorter": ("sortinterp.models.sorter", "Sorter"),
+    "compiled": ("sortinterp.rasp.compiled", "CompiledModel"),
+}
 
 
 def load(source: PathLike) -> Any:
-    """Open a model that `save` wrote. Loading never runs code from the file.
+    """Open a model that `save` wrote, or one that `pretrained()` lists. Loading never runs code from the file.
+
+    Args:
+        source: A file's path, or a pretrained model's name. A file of that name comes first.
 
     Example:
         >>> si.load(si.reference_agent(length=4).save("agent.safetensors"))
         Agent(length=4, d_model=5)
     """
-    content = read_model_file(source)
+    file = _located(source)
+    content = read_model_file(file)
     kind = str(content.header.get("kind"))
     if kind not in _KINDS:
-        raise ValueError(f"{source} holds a kind of model, {kind!r}, that this version lacks. Upgrade sortinterp.")
-    with damage_reported(source):
-        return _KINDS[kind].from_file(content)
+        raise ValueError(f"{file} holds a kind of model, {kind!r}, that this version lacks. Upgrade sortinterp.")
+    module, name = _KINDS[kind]
+    model_class = getattr(importlib.import_module(module), name)
+    with damage_reported(file):
+        return model_class.from_file(content)
+
+
+def _located(source: PathLike) -> Path:
+    file = as_path(source)
+    if file.is_file():
+        return file
+    shipped = pretrained_files()
+    if str(file) in shipped:
+        return shipped[str(file)]
+    if file.exists():
+        return file
+    if (suffixed := file.with_name(file.name + SUFFIX)).is_file():
+        raise FileNotFoundError(f"there is no file {file}. Did you mean {str(suffixed)!r}?")
+    if file.suffix or len(file.parts) > 1:
+        raise FileNotFoundError(f"there is no file {file}.")
+    raise FileNotFoundError(
+        f"there is no file or pretrained model named {str(file)!r}.{checks.suggestion(file, shipped)} "
+        "sortinterp.pretrained() lists the names."
+    )

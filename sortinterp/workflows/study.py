@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sortinterp.workflows.workspace import Workspace
 
 STUDIES = ("width", "compiled", "extensions")
+STUDY_MARKER = "study.json"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Study:
         claims: From the tables alone to the claims.
         page: Draws the report.
         pretrained: Picks the models to ship.
+        headline: The columns of the results whose means the command prints, for each cell of a sweep's grid.
     """
 
     sweeps: Callable[[bool], Mapping[str, Sweep]]
@@ -89,6 +91,7 @@ class Study:
     claims: Callable[[Mapping[str, pd.DataFrame]], Sequence[Claim]]
     page: Callable[[Reproduction], Page]
     pretrained: Callable[[Reproduction], Sequence[Pretrained]]
+    headline: Sequence[str] = ()
 
 
 def study_named(name: str) -> Study:

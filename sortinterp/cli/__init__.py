@@ -1,0 +1,77 @@
+"""The `sortinterp` command: it parses, calls and prints. Each command imports what it needs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from sortinterp.cli import models, studies
+from sortinterp.cli.typed import with_lists_joined
+from sortinterp.version import __version__
+
+_INTERRUPTED = 130
+_USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError)
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(models.train)
+app.command()(models.evaluate)
+app.command(context_settings={"ignore_unknown_options": True})(models.sort)  # so that -3 is a number
+app.command()(models.explore)
+app.command()(models.pretrained)
+app.command()(studies.sweep)
+app.command()(studies.report)
+app.command()(studies.reproduce)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+    """Train, probe and prove small transformers that sort."""
+    if context.invoked_subcommand is None:
+        print(f"sortinterp {__version__}" if version else context.get_help())
+
+
+def _say(word: str, message: Any) -> None:
+    print(f"{word}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status. A mistake or a warning is one line on standard error."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            status = app(with_lists_joined(arguments), prog_name="sortinterp", standalone_mode=False)
+            sys.stdout.flush()
+        except (KeyboardInterrupt, typer.Abort):
+            status = _INTERRUPTED
+        except Exception as error:
+            if hasattr(error, "format_message"):  # Typer's usage errors, whose class it does not export
+                _say("error", f"{error.format_message()} See --help.")
+                return 2
+            if not isinstance(error, _USER_ERRORS) or os.environ.get("SORTINTERP_TRACEBACK"):
+                raise
+            _say("error", str(error) or type(error).__name__)
+            return 1
+    if status == _INTERRUPTED:
+        resumes = {"sweep", "reproduce"}.intersection(arguments[:1])
+        _say("interrupted", "finished runs are saved; the same command goes on." if resumes else "nothing was saved.")
+    return status or 0
+
+
+def main() -> None:
+    """The entry point."""
+    status = run(sys.argv[1:])
+    if any(thread.name == "sortinterp" for thread in threading.enumerate()) and status:
+        sys.stdout.flush()
+        os._exit(status)  # a thread is still inside compiled code, which an orderly exit could crash
+    sys.exit(status)

@@ -1,0 +1,123 @@
+"""Sequences, lists and seeds as people type them. What could mean two things is refused, never guessed."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from sortinterp import checks
+
+_WRAPPED = re.compile(r"(?:(?:np\.|torch\.)?(?:array|tensor))?[\[({]\s*(.*?)\s*[\])}]|[\"'](.*)[\"']", re.DOTALL)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
+_NUMERIC_WORD = re.compile(r"[\[(]?(?:\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
+_RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
+_DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
+
+
+def with_lists_joined(arguments: Sequence[str]) -> list[str]:
+    """The arguments, with `--d-model 2 4 8` as one value and `--d_model` spelled `--d-model`."""
+    if not arguments or arguments[0] not in ("train", "sweep"):
+        return list(arguments)
+    joined: list[str] = []
+    in_list = False
+    for word in arguments:
+        numeric = bool(_NUMERIC_WORD.fullmatch(word)) and not word.startswith("-")
+        if in_list and numeric:
+            joined[-1] += f" {word}"
+            continue
+        name, equals, value = word.partition("=")
+        in_list = (numeric and joined[-1].startswith("--")) or bool(_NUMERIC_WORD.fullmatch(value))
+        joined.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
+    return joined
+
+
+def _bare(text: str) -> str:
+    """Without brackets or quotes around it, and with plain spaces, digits and minus signs."""
+    text = " ".join(unicodedata.normalize("NFKC", text).translate(_DASHES).split())
+    while match := _WRAPPED.fullmatch(text):
+        text = (match[1] or match[2] or "").strip()
+    return text
+
+
+def sequence(text: str) -> list[Any]:
+    """The items of `3,1,2`, `3 1 2` or `[3, 1, 2]`: numbers where they are numbers."""
+    bare = _bare(text)
+    if re.search(r"\d,\d", bare) and re.search(r"\d( |; ?)[-+]?\d", bare):
+        raise ValueError(
+            f"in {text!r}, a comma may be part of a number. Write 1.5 and 1000, with one kind of separator."
+        )
+    if re.search(r"[,;] ?[,;]|^[,;]", bare) or not bare:
+        raise ValueError(f"an item is missing in {text!r}. Write a sequence as 3,1,2 or '3 1 2'.")
+    return [_number(word.strip("'\"")) for word in re.split(r"[,; ]+", bare) if word]
+
+
+def _number(word: str) -> Any:
+    for read in (int, float):
+        try:
+            return read(word)
+        except ValueError:
+            continue
+    return word
+
+
+def values(name: str, text: str) -> list[Any]:
+    """The values of a setting, from `32`, `2,4,8`, `2 4 8`, `[2, 4, 8]`, `1M,2M` or the inclusive range `0-9`."""
+    bare = re.sub(r"(?<=\d) ?(-|\.\.) ?(?=\d)", r"\1", re.sub(r"(?i)(?<=\d) (?=[kmb]\b)", "", _bare(text)))
+    pieces = [bare] if _THOUSANDS.fullmatch(bare) and " 0" in bare else re.split(r",? ", bare.replace(";", " "))
+    found = [value for piece in pieces for word in _split_commas(name, piece) for value in _expanded(name, word)]
+    if not found:
+        raise ValueError(f"{name} needs a value, but got {text!r}.")
+    return found
+
+
+def _split_commas(name: str, piece: str) -> list[str]:
+    if _THOUSANDS.fullmatch(piece) and re.search(r"[, ]0", piece) and len(piece) <= len("999,999,999"):
+        return [re.sub("[, ]", "", piece)]
+    is_count = name in ("steps", "snapshots")
+    decimal = re.fullmatch(r"\d+,\d[kmb]" if is_count else r"0,\d+|\d,\d+e-\d+", piece, re.IGNORECASE)
+    grouped = re.search(r",0\d", piece) or (is_count and _THOUSANDS.fullmatch(piece))
+    if name != "seed" and (decimal or grouped):
+        raise ValueError(
+            f"{name} {piece!r} may be one number or several. Write one as 0.5, 1500 or 1.5M, "
+            "and several with a space after each comma."
+        )
+    return [word for word in piece.split(",") if word]
+
+
+def _expanded(name: str, word: str) -> Sequence[Any]:
+    if match := _RANGE.fullmatch(word):
+        first, last = int(match[1]), int(match[2])
+        if not 0 <= last - first < 100_000:
+            raise ValueError(f"{name} {word!r} must run upwards, over at most 100,000 values.")
+        return range(first, last + 1)
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word) and name in ("steps", "snapshots"):
+        raise ValueError(f"{name} {word!r} has a decimal point. Write thousands as 250k or 250_000.")
+    return [_WORDS.get(word.lower(), _number(word.strip("'\"")))]
+
+
+def one_value(name: str, text: str) -> Any:
+    """A setting of a single run."""
+    if _THOUSANDS.fullmatch(bare := _bare(text)) and name == "steps":
+        return bare
+    found = values(name, text)
+    if len(found) > 1:
+        raise ValueError(f"train takes one {name}, but got {text!r}. For several, use sortinterp sweep.")
+    return found[0]
+
+
+def seeds(text: str) -> Sequence[Any]:
+    """`--seeds`: a lone number counts seeds from 0, and anything else lists them."""
+    if not re.fullmatch(r"[^\[(,;]+", text) or _RANGE.search(_bare(text)) or len(found := values("seed", text)) > 1:
+        return values("seed", text)
+    if found[0] == 0:
+        raise ValueError("--seeds 0 asks for no seeds. For seed 0 alone, write --seed 0.")
+    return range(checks.whole("--seeds", found[0], 1))
+
+
+def json_safe(value: Any) -> Any:
+    """None in place of NaN, which JSON lacks."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,119 @@
+"""Running tasks in local threads or on an executor, so that Ctrl-C answers at once."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+ATTEMPTS = 3  # on an executor, for a task whose worker is lost
+_IN_FLIGHT = 2048
+_TICK_SECONDS = 0.1
+_GRACE_SECONDS = 0.6
+
+
+class Cancelled(BaseException):
+    """Unwinds a thread whose work is no longer wanted. As no `Exception`, it is never taken for a failure."""
+
+
+Task = Callable[[Callable[[], None]], bool]
+"""Takes a function that raises `Cancelled` when it is time to stop. Returns False to be tried again later."""
+
+
+def available_cores() -> int:
+    """The cores that this process may use, which under SLURM or `taskset` are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(tasks: Iterable[Task], count: int, on_tick: Callable[[], None] = lambda: None) -> None:
+    """Do the tasks in `count` threads, and raise the first error. `on_tick` runs in the caller's thread meanwhile."""
+    queue, stop, errors = deque(tasks), threading.Event(), list[BaseException]()
+
+    def check() -> None:
+        if stop.is_set():
+            raise Cancelled
+
+    def work(finished: threading.Event) -> None:
+        try:
+            while not stop.is_set() and (task := _next(queue)):
+                if not task(check):
+                    queue.append(task)
+                    stop.wait(_TICK_SECONDS)
+        except BaseException as error:
+            errors.append(error)
+            stop.set()
+        finally:
+            finished.set()
+
+    finishes = [threading.Event() for _ in range(min(count, len(queue)))]
+    with threadpool_limits(1, user_api="blas"):  # BLAS's own threads would fight ours
+        try:
+            for finished in finishes:
+                threading.Thread(target=work, args=[finished], name="sortinterp", daemon=True).start()
+            for finished in finishes:
+                while not finished.wait(_TICK_SECONDS):
+                    on_tick()
+        finally:
+            stop.set()
+            deadline = time.monotonic() + _GRACE_SECONDS  # a thread that is compiling cannot answer sooner
+            for finished in finishes:
+                finished.wait(max(0, deadline - time.monotonic()))
+    if errors:
+        raise errors[0]
+
+
+def _next(queue: deque[Task]) -> Task | None:
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None
+
+
+def as_executor(executor: Any) -> Any:
+    """A `concurrent.futures` executor as it is, or a Dask client's."""
+    if hasattr(executor, "get_executor"):
+        return executor.get_executor(pure=False)
+    if isinstance(executor, type) or not callable(getattr(executor, "submit", None)):
+        hint = " For a scheduler's address, pass distributed.Client(address)." if isinstance(executor, str) else ""
+        raise TypeError(f"executor must be a Dask client or a concurrent.futures executor, not {executor!r}.{hint}")
+    return executor
+
+
+def executor_slots(executor: Any) -> int:
+    """How many tasks the executor runs at once, as far as it tells."""
+    slots = sum(executor.nthreads().values()) if hasattr(executor, "nthreads") else getattr(executor, "_max_workers", 1)
+    return max(1, slots)
+
+
+def on_executor(executor: Any, calls: Sequence[functools.partial]) -> Generator[tuple[int, Any], None, None]:
+    """Yield each call's index with its result as it ends, or with the error that its last attempt met."""
+    waiting = deque((index, 1) for index in range(len(calls)))
+    running: dict[concurrent.futures.Future, tuple[int, int]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < _IN_FLIGHT:
+                index, attempt = waiting.popleft()
+                try:
+                    running[executor.submit(calls[index].func, *calls[index].args)] = index, attempt
+                except Exception as error:  # the executor is broken or closed
+                    yield index, error
+            concurrent.futures.wait(running, 5 * _TICK_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            for future in [future for future in running if future.done()]:
+                index, attempt = running.pop(future)
+                lost = (
+                    concurrent.futures.CancelledError("the executor dropped this run") if future.cancelled() else None
+                )
+                if (lost := lost or future.exception()) and attempt < ATTEMPTS:  # type: ignore[assignment]
+                    waiting.append((index, attempt + 1))
+                else:
+                    yield index, lost or future.result()
+    finally:
+        for future in running:
+            future.cancel()
