@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from sortinterp import checks
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import adapted
 from sortinterp.probes import metrics
 from sortinterp.probes.controls import untrained_orders
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
-from sortinterp.probes.reading import head_labels, read
+from sortinterp.probes.reading import chosen_heads, head_labels, read
 from sortinterp.probes.scores import HeadScores, Scores
 from sortinterp.probes.trajectories import landings
 from sortinterp.tasks.permutations import descents, inversions, is_sorted
@@ -64,7 +63,7 @@ def evaluate(model: Any, inputs: Any = None) -> Any:
         _head_scores(label, raw_order[index] / count, credits[:, :, index] / count, nulls[:, index].mean())
         for index, label in enumerate(head_labels(agent))
     )
-    best = heads[best_head(raw_order / count)]
+    best = heads[metrics.best_head(raw_order / count)]
     right = int(metrics.is_correct(starts.ranks, actions).sum())
     origin = "given inputs" if inputs is not None else "inputs (all)" if starts.exhaustive else "sampled inputs"
     return Scores(
@@ -112,7 +111,7 @@ def evaluate_inputs(
         return evaluate_sorter_inputs(model, inputs)
     agent = as_agent(model)
     starts = unsorted_starts(agent, inputs)
-    (layer, head), (actions, (raw_order,), credits) = one_head_measures(agent, starts, layer, head)
+    (layer, head), (actions, (raw_order,), credits) = _one_head_measures(agent, starts, layer, head)
     orientation = metrics.orientation(raw_order.mean())
     return pd.DataFrame(
         {
@@ -132,24 +131,16 @@ def evaluate_inputs(
     )
 
 
-def best_head(raw_order: Float[np.ndarray, " head"]) -> int:
-    """The index of the head with the highest `order`; the first, where only rounding parts them."""
-    return int(np.abs(raw_order - 0.5).round(12).argmax())
-
-
-def one_head_measures(
+def _one_head_measures(
     agent: Agent, starts: Starts, layer: int | None = None, head: int | None = None
 ) -> tuple[tuple[int, int], Measures]:
     """The (layer, head) with the highest `order` among those allowed, and its measures on every input."""
-    labels = head_labels(agent)
-    layer = None if layer is None else checks.whole("layer", layer, 0, labels[-1][0])
-    head = None if head is None else checks.whole("head", head, 0, labels[-1][1])
-    allowed = [index for index, label in enumerate(labels) if layer in (None, label[0]) and head in (None, label[1])]
+    allowed = chosen_heads(agent, layer, head)
     index = allowed[0]
     if len(allowed) > 1:
-        index = allowed[best_head(_summed(agent, starts)[1][allowed] / len(starts.ranks))]
+        index = allowed[metrics.best_head(_summed(agent, starts)[1][allowed] / len(starts.ranks))]
     parts = zip(*_measures(agent, starts, slice(index, index + 1)), strict=True)
-    return labels[index], Measures(*(np.concatenate(part, axis=-1) for part in parts))
+    return head_labels(agent)[index], Measures(*(np.concatenate(part, axis=-1) for part in parts))
 
 
 def _chooses_swaps(model: Any) -> bool:

@@ -66,6 +66,11 @@ def orientation(raw_order: float) -> int:
     return 1 if raw_order >= 0.5 - 1e-12 else -1
 
 
+def best_head(raw_order: Float[np.ndarray, " head"]) -> int:
+    """The index of the head with the highest `order`; the first, where only rounding parts them."""
+    return int(np.abs(raw_order - 0.5).round(12).argmax())
+
+
 def is_correct(
     ranks: Int[np.ndarray, "batch length"], actions: Int[np.ndarray, " batch"]
 ) -> Bool[np.ndarray, " batch"]:

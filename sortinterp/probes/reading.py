@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from sortinterp import checks
 from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel, chunks
 from sortinterp.probes.hooks import as_array, input_chunks, probed, run
@@ -28,6 +29,14 @@ def head_labels(model: AdaptedModel) -> list[tuple[int, int]]:
     if architecture.n_layers == 0:
         raise ValueError("this model has no layers, so it has no attention to measure. Use one with n_layers >= 1.")
     return [(layer, head) for layer in range(architecture.n_layers) for head in range(architecture.n_heads)]
+
+
+def chosen_heads(model: AdaptedModel, layer: int | None, head: int | None) -> list[int]:
+    """The indices into `head_labels` of the heads in `layer` with the number `head`; None allows any."""
+    labels = head_labels(model)
+    layer = None if layer is None else checks.whole("layer", layer, 0, labels[-1][0])
+    head = None if head is None else checks.whole("head", head, 0, labels[-1][1])
+    return [index for index, label in enumerate(labels) if layer in (None, label[0]) and head in (None, label[1])]
 
 
 def read(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]) -> Iterator[Reading]:

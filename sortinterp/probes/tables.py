@@ -1,0 +1,60 @@
+"""Turning arrays into tidy tables, and refusing results that would not fit in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sortinterp.models.adapter import Adapter
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_RESULT_BYTES = 10**9
+BOS = "BOS"
+
+
+def check_size(what: str, size: float, remedy: str, limit: float = MAX_RESULT_BYTES) -> None:
+    """Refuse a result of `size` bytes, before it is computed."""
+    if size > limit:
+        raise ValueError(f"{what} would take {size / 1e9:.3g} GB, and the limit is {limit / 1e9:.3g} GB. {remedy}")
+
+
+def check_table_size(shape: Sequence[int], columns: int, remedy: str = "Pass fewer inputs at a time.") -> None:
+    """Refuse a table with a row for each entry of an array of `shape`."""
+    rows = math.prod(shape)
+    check_size(f"a table of {rows:,} rows", rows * columns * 8, remedy)
+
+
+def labels(values: Sequence[Any]) -> np.ndarray:
+    """Values as a one-dimensional array: of numbers if all are of one numeric type, else of the objects themselves."""
+    if {type(value) for value in values} in ({int}, {float}, {bool}):
+        return np.array(values)
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def optional_ints(values: Sequence[int | None]) -> Any:
+    """A column of whole numbers, some of which may be missing."""
+    import pandas as pd
+
+    return pd.array(list(values), dtype="Int64")
+
+
+def output_labels(adapter: Adapter) -> np.ndarray:
+    """What each output column stands for. The single column of a numerical output is called `value`."""
+    return labels(adapter.output_values or ["value"])
+
+
+def tidy(axes: Sequence[Mapping[str, Any]], **values: np.ndarray) -> pd.DataFrame:
+    """A row for each entry of the arrays `values`. Each of `axes` holds the columns that label one of their axes."""
+    import pandas as pd
+
+    shape = next(iter(values.values())).shape
+    columns = {}
+    for axis, named in enumerate(axes):
+        places = np.tile(np.arange(shape[axis]).repeat(math.prod(shape[axis + 1 :])), math.prod(shape[:axis]))
+        columns |= {name: column.take(places) for name, column in named.items()}
+    return pd.DataFrame(columns | {name: array.ravel() for name, array in values.items()}, copy=False)
