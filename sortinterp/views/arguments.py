@@ -1,7 +1,7 @@
 """Reading the arguments that many views share: a sequence to show, or a probe's table."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,8 @@ from jaxtyping import Shaped
 
 from sortinterp.models.adapter import Adapter
 from sortinterp.tasks.sequences import as_batch
+
+T = TypeVar("T")
 
 
 def one_sequence(sequence: Any) -> Shaped[np.ndarray, "1 length"]:
@@ -21,7 +23,9 @@ def one_sequence(sequence: Any) -> Shaped[np.ndarray, "1 length"]:
 
 def label(value: Any) -> str:
     """An item of a sequence in few characters."""
-    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return "None" if np.isnan(value) else f"{value:.6g}"  # pandas turns a None among text into NaN
 
 
 def spelled(sequence: Iterable[Any]) -> str:
@@ -40,12 +44,16 @@ def position_label(position: int) -> str:
 
 def probe_table(table: Any, source: str, columns: Iterable[str]) -> pd.DataFrame:
     """`table`, if it has rows and the columns of one from `source`."""
-    if not isinstance(table, pd.DataFrame):
-        raise TypeError(
-            f"this view draws the table that {source} returns, but got {type(table).__name__}. Call that first."
-        )
+    table = probe_result(table, source, pd.DataFrame)
     if missing := [name for name in columns if name not in table.columns]:
         raise ValueError(f"this view draws the table that {source} returns, but this one lacks the columns {missing}.")
     if table.empty:
         raise ValueError(f"the table has no rows to draw. Check any filter applied to the result of {source}.")
     return table
+
+
+def probe_result(result: Any, source: str, kind: type[T]) -> T:
+    """`result`, if it is the `kind` of thing that `source` returns."""
+    if not isinstance(result, kind):
+        raise TypeError(f"this view draws what {source} returns, but got {type(result).__name__}. Call that first.")
+    return result

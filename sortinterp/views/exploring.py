@@ -5,12 +5,14 @@ from typing import Any
 
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.folding import fold, folding_obstacle
-from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.inputs import unsorted_starts
+from sortinterp.probes.metrics import is_correct
 from sortinterp.probes.scores import share_text
 from sortinterp.tasks.permutations import permutations
 from sortinterp.tasks.sequences import ranks
 from sortinterp.views.arguments import one_sequence
 from sortinterp.views.base import Drawing, FixedView, View
+from sortinterp.views.observations import ordered_head
 
 
 def explorer(agents: Any, *, sequence: Any = None) -> View:
@@ -63,13 +65,15 @@ def _named(agents: Any) -> list[tuple[str, Agent]]:
 
 
 def _tables(name: str, agent: Agent) -> dict[str, Any]:
-    folded, scores = fold(agent), evaluate(agent)
-    width, reverse = agent.network.architecture.d_model, " (reversed)" if scores.orientation < 0 else ""
+    folded, starts, head = fold(agent), unsorted_starts(agent), ordered_head(agent)
+    right = is_correct(starts.ranks, folded.logits(starts.ranks).argmax(axis=1))
+    accuracy = share_text(right.mean()) + ("" if starts.exhaustive else " (sampled)")
+    order = f"{head.order:.2f}" + ("" if head.orientation > 0 else " (reversed)")
     return {
         "name": name,
-        "detail": f"width {width}, accuracy {share_text(scores.accuracy)}, order {scores.order:.2f}{reverse}",
-        "head": scores.head,
-        "orientation": scores.orientation,
+        "detail": f"width {agent.network.architecture.d_model}, accuracy {accuracy}, order {order}",
+        "head": head.place,
+        "orientation": head.orientation,
         "qk": folded.qk.tolist(),
         "ov": folded.ov.tolist(),
         "direct": folded.direct.tolist(),

@@ -70,22 +70,29 @@ def heatmap(
         figure.add_trace(_trace(grid, measure, written and len(grid.rows) <= 24), **place)
         figure.update_xaxes(**_ticks(grid.columns, _MOST_TICKS // columns), **place)
         figure.update_yaxes(**_ticks(grid.rows, _MOST_TICKS), autorange="reversed", **place)
+    scale = colour_scale(grids, measure, diverging, limits)
+    scale["colorbar"] |= {"lenmode": "pixels", "len": min(figure.layout.height - 160, 300)}
+    return figure.update_layout(coloraxis=scale)
+
+
+def colour_scale(
+    grids: Sequence[Grid], measure: str, diverging: bool | None, limits: tuple[float, float] | None = None
+) -> dict[str, Any]:
+    """The Plotly colour axis that covers `grids`."""
     values = np.concatenate([np.asarray(grid.values, float).ravel() for grid in grids])
-    colour_bar = {"title": {"text": text(measure)}, "lenmode": "pixels", "y": 1, "yanchor": "top", "ypad": 0}
-    colour_bar["len"] = min(figure.layout.height - 160, 300)
-    return figure.update_layout(coloraxis=_scale(values, diverging, limits) | {"colorbar": colour_bar})
-
-
-def _scale(values: np.ndarray, diverging: bool | None, limits: tuple[float, float] | None) -> dict[str, Any]:
     finite = values[np.isfinite(values)]
-    reach = float(np.abs(finite).max(initial=0)) or 1.0
+    reach = float(np.abs(finite if limits is None else limits).max(initial=0)) or 1.0
     if diverging is None:
         diverging = bool((finite < -1e-6 * reach).any())  # rounding can take a divergence just below zero
-    if diverging:
-        reach = reach if limits is None else max(map(abs, limits))
-        return {"colorscale": theme.DIVERGING, "cmin": -reach, "cmax": reach}
-    low, high = limits or (0.0, reach)
-    return {"colorscale": theme.SEQUENTIAL, "cmin": low, "cmax": high}
+    low, high = (-reach, reach) if diverging else limits or (0.0, reach)
+    title = {"text": text(measure), "side": "right", "font": {"size": 13}}
+    bar = {"title": title, "thickness": 14, "outlinewidth": 0, "y": 1, "yanchor": "top", "ypad": 0}
+    return {
+        "colorscale": theme.DIVERGING if diverging else theme.SEQUENTIAL,
+        "cmin": low,
+        "cmax": high,
+        "colorbar": bar,
+    }
 
 
 def _ticks(labels: Sequence[Any], most: int) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
+from sortinterp import checks
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.probes import metrics
-from sortinterp.probes.evaluation import one_head_measures
+from sortinterp.probes.controls import raw_orders
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.reading import head_labels, read
 from sortinterp.tasks.permutations import is_sorted, permutations
@@ -16,24 +17,30 @@ from sortinterp.tasks.sequences import as_batch, ranks
 from sortinterp.views import theme
 from sortinterp.views.arguments import label, one_sequence
 from sortinterp.views.figures import Figure, add_line, new_figure
+from sortinterp.views.patterns import head_names
 
 _VIOLIN_SAMPLES = 2_000
 
 
 class OrderedHead(NamedTuple):
-    """A head's place in `head_labels`, its orientation, and words for it that are empty if it is the only one."""
+    """A head's place in `head_labels`, its order metrics, and words for it that are empty if it is the only one."""
 
     place: int
+    order: float
     orientation: int
     words: str
 
 
 def ordered_head(agent: Agent, layer: int | None = None, head: int | None = None) -> OrderedHead:
-    """The best-ordered head among those allowed, as `evaluate` finds it."""
-    chosen, measures = one_head_measures(agent, unsorted_starts(agent), layer, head)
+    """The best-ordered head among those allowed. Cheaper than `evaluate`, which also plays every sort to its end."""
     labels = head_labels(agent)
-    words = f" (layer {chosen[0]}, head {chosen[1]})" if len(labels) > 1 else ""
-    return OrderedHead(labels.index(chosen), metrics.orientation(measures.raw_order.mean()), words)
+    layer = None if layer is None else checks.whole("layer", layer, 0, labels[-1][0])
+    head = None if head is None else checks.whole("head", head, 0, labels[-1][1])
+    allowed = [place for place, each in enumerate(labels) if layer in (None, each[0]) and head in (None, each[1])]
+    raw = raw_orders(agent, unsorted_starts(agent).ranks)
+    place = allowed[metrics.best_head(raw[allowed])]
+    words = f" ({head_names(agent)[place]})" if len(labels) > 1 else ""
+    return OrderedHead(place, max(raw[place], 1 - raw[place]), metrics.orientation(raw[place]), words)
 
 
 def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None) -> Figure:

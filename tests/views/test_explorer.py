@@ -1,0 +1,198 @@
+import numpy as np
+import pytest
+
+import sortinterp as si
+from sortinterp.models.folding import fold, softmax
+from tests.helpers import outside_agent, random_agent
+
+TYPE_EACH = """(input, lines) => lines.map((line) => {
+    input.value = line;
+    input.dispatchEvent(new Event("input"));
+    return [...input.getRootNode().querySelectorAll(".panel")].map((panel) => ({
+        action: Number(panel.dataset.action),
+        weights: [...panel.querySelectorAll("[role=slider]")].map((bar) => Number(bar.ariaValueNow)),
+        largest: [...panel.querySelectorAll(".gaps .cell")].flatMap((cell, at) => cell.matches(".marked") ? [at] : []),
+    }));
+})"""
+
+
+@pytest.fixture
+def explore(browser, tmp_path):
+    def open_explorer(agents, sequence=None, **options):
+        return browser.open(si.views.explorer(agents, sequence=sequence).save(tmp_path / "explorer.html"), **options)
+
+    return open_explorer
+
+
+def typed(page, sequences):
+    return page.get_by_label("Sequence").evaluate(TYPE_EACH, [", ".join(map(str, row)) for row in sequences.tolist()])
+
+
+def items(page, panel=0):
+    return [int(text) for text in page.locator(".panel").nth(panel).locator(".item").all_inner_texts()]
+
+
+def weights(page):
+    return np.array([float(bar.get_attribute("aria-valuenow")) for bar in page.get_by_role("slider").all()])
+
+
+def action(page):
+    return int(page.locator(".panel").get_attribute("data-action"))
+
+
+def test_action_and_attention_are_the_agents_on_200_inputs(explore):
+    agents = [si.reference_agent(6), random_agent(6, scale=3), random_agent(6, seed=1, scale=2, n_heads=3, d_head=4)]
+    sequences = np.random.default_rng(0).normal(0, 100, (200, 6))
+    with explore(agents) as visit:
+        shown = typed(visit.page, sequences)
+    for index, agent in enumerate(agents):
+        expected = agent.act(sequences).tolist()
+        assert len(set(expected)) > 2
+        assert [panels[index]["action"] for panels in shown] == expected
+        rows = softmax(fold(agent).scores(agent.adapter.encode(sequences))).reshape(200, -1)
+        np.testing.assert_allclose([panels[index]["weights"] for panels in shown], rows, atol=1e-12)
+
+
+def test_trained_agents_act_and_meet_the_prediction_as_evaluate_says(explore):
+    agents = [outside_agent(name)[0] for name in ("reversed", "narrow", "uniform_attention")]
+    sequences = si.permutations(6, samples=200)
+    with explore(agents) as visit:
+        shown = typed(visit.page, sequences)
+        details = visit.page.locator(".detail").all_inner_texts()
+    for agent, panels, detail in zip(agents, zip(*shown, strict=True), details, strict=True):
+        assert [panel["action"] for panel in panels] == agent.act(sequences).tolist()
+        top1 = np.mean([(panel["action"] in panel["largest"]) / len(panel["largest"]) for panel in panels])
+        assert top1 == pytest.approx(si.evaluate(agent, sequences).top1)
+        scores = si.evaluate(agent)
+        assert f"accuracy {scores.accuracy:.3f}, order {scores.order:.2f}" in detail
+        assert ("reversed" in detail) == (scores.orientation < 0)
+
+
+def test_a_bad_sequence_gets_a_message_and_a_good_one_clears_it(explore):
+    answers = {
+        "3 1 3 4": "3 is repeated",
+        "3 1 3.0 4": "3.0 is repeated",
+        "3 1 2": "1 number is missing",
+        "3,,1,2": "1 number is missing",
+        "": "4 numbers are missing",
+        "1 2 3 4 5": "1 number is extra",
+        "1 2 NaN 4": '"NaN" is not a number',
+        "1 2 1e999 4": '"1e999" is not a number',
+        "1 2 <b>x</b> 4": '"<b>x</b>" is not a number',
+    }
+    with explore(si.reference_agent(4)) as visit:
+        page = visit.page
+        for text, message in answers.items():
+            page.get_by_label("Sequence").fill(text)
+            assert message in page.get_by_role("alert").inner_text()
+            assert page.get_by_role("button", name="Step").is_disabled()
+        for text, sequence in {"[40, -10, 30, 20]": [40, -10, 30, 20], "4132": [4, 1, 3, 2]}.items():
+            page.get_by_label("Sequence").fill(text)
+            assert page.get_by_role("alert").inner_text() == ""
+            assert items(page) == sequence
+
+
+def test_play_follows_each_agent_to_sorted_order_or_into_its_loop(explore):
+    agents, start = {"</script><b>": si.reference_agent(5), "random": random_agent(5)}, [50, 30, 40, 10, 20]
+    good, bad = (agent.sort(start) for agent in agents.values())
+    assert good.sorted
+    assert not bad.sorted
+    with explore(agents, start) as visit:
+        page = visit.page
+        assert page.locator(".name").all_inner_texts() == list(agents)
+        page.clock.install()
+        page.get_by_role("button", name="Play").click()
+        assert page.get_by_role("button", name="Pause").is_visible()
+        page.clock.run_for(60_000)
+        assert [items(page, 0), items(page, 1)] == [good.states[-1], bad.states[-1]]
+        assert page.locator(".progress").all_inner_texts() == [
+            f"Sorted after {len(good.actions)} swaps",
+            f"Stuck in a loop after {len(bad.actions)} swaps",
+        ]
+        page.get_by_role("button", name="Restart").click()
+        assert items(page, 0) == items(page, 1) == start
+        page.get_by_role("button", name="Shuffle").click()
+        assert sorted(items(page)) == sorted(start) != items(page)
+
+
+def test_dragging_a_weight_changes_the_choice_as_the_model_would(explore):
+    agent, start = si.reference_agent(5), [1, 2, 3, 5, 4]
+    with explore(agent, start) as visit:
+        page = visit.page
+        before, box = weights(page), page.get_by_role("slider").first.bounding_box()
+        assert action(page) == 3
+        page.mouse.move(box["x"] + 5, box["y"] + box["height"] - 10)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 5, box["y"] + 2, steps=4)
+        page.mouse.up()
+        page.mouse.move(box["x"] + 5, box["y"] + box["height"] - 10)  # no longer dragging
+        after = weights(page)
+        assert after.argmax() == 0
+        np.testing.assert_allclose(after[1:], before[1:] * (1 - after[0]) / (1 - before[0]))
+        assert action(page) == fold(agent).logits_given(agent.adapter.encode(start), after[None, None]).argmax() == 0
+        assert "a wrong swap. Before your edit it chose 5 and 4." in page.locator(".chosen").inner_text()
+
+        # The edit lasts for one swap. Undoing that swap is then no loop.
+        page.get_by_role("button", name="Step").click()
+        assert items(page) == [2, 1, 3, 5, 4]
+        for state in agent.sort([2, 1, 3, 5, 4]).states[1:]:
+            page.get_by_role("button", name="Step").click()
+            assert items(page) == state
+
+
+def test_it_works_by_keyboard_alone(explore):
+    agent, start = si.reference_agent(4), [4, 3, 2, 1]
+    states = agent.sort(start).states
+    with explore(agent) as visit:
+        page = visit.page
+
+        def press(*keys):
+            for key in keys:
+                page.keyboard.press(key)
+
+        press("Tab", "ControlOrMeta+a")
+        page.keyboard.type("4 3 2 1")
+        press("Enter")
+        assert items(page) == states[1]
+        press("Tab", "Tab", "Tab", "Tab", "Space")  # Step
+        assert items(page) == states[2]
+        press("Shift+Tab", "Enter", "Enter")  # Back
+        assert items(page) == start
+        before = weights(page)
+        press("Tab", "Tab", "Tab", "Tab", "Tab", "ArrowUp")  # the third weight
+        assert weights(page)[2] == pytest.approx(before[2] + 0.01)
+        press("End")
+        assert action(page) == 2 != agent.act(start)
+        press("Tab", "Tab", "Enter")  # Restore attention
+        np.testing.assert_array_equal(weights(page), before)
+
+
+@pytest.mark.parametrize("length", [6, 10])
+def test_it_fits_a_phone(explore, length):
+    agents = {"n" * 80: si.reference_agent(length), "other": si.reference_agent(length)}
+    with explore(agents, width=320, has_touch=True, is_mobile=True) as visit:
+        page = visit.page
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        first, second = (panel.bounding_box() for panel in page.locator(".panel").all())
+        assert second["y"] >= first["y"] + first["height"]
+        fits = page.locator(".scroller").first.evaluate("(chart) => chart.scrollWidth <= chart.clientWidth")
+        assert fits == (length == 6)
+        before = weights(page)
+        page.get_by_role("slider").first.tap(position={"x": 5, "y": 5})
+        assert weights(page)[0] > before[0]
+
+
+@pytest.mark.parametrize(
+    ("agents", "sequence", "message"),
+    [
+        ([], None, "at least one agent"),
+        ([si.reference_agent(4), si.reference_agent(5)], None, "Agent 1 sorts 4, Agent 2 sorts 5"),
+        ({"deep": random_agent(n_layers=2)}, None, "'deep' cannot be folded: it has 2 layers"),
+        (si.reference_agent(3), [1, 1, 2], "1 appears twice"),
+        (si.reference_agent(3), [1, 2, np.inf], "finite"),
+        (si.reference_agent(3), [[1, 3, 2], [3, 2, 1]], "one sequence, but got 2"),
+    ],
+)
+def test_refusals(agents, sequence, message):
+    with pytest.raises(ValueError, match=message):
+        si.views.explorer(agents, sequence=sequence)

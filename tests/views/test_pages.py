@@ -1,0 +1,166 @@
+import copy
+import html
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import plotly.io as pio
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from IPython.core.formatters import DisplayFormatter
+
+import sortinterp as si
+from sortinterp.views import theme
+from sortinterp.views.figures import add_line, new_figure
+from sortinterp.views.heatmaps import Grid, heatmap
+from sortinterp.views.pages import Page
+from sortinterp.views.scripts import script, write_scripts
+from tests.browser import chromium_path
+
+AWKWARD = "</script><b>%{y} $x$ &lt; <!--"
+AGENT = si.reference_agent(4)
+
+
+def one_of_each_kind():
+    return [si.views.last_row(AGENT, [3, 1, 2, 4]), si.views.episode(AGENT, [3, 1, 2, 4]), si.views.explorer(AGENT)]
+
+
+def hover_text(page, target):
+    target.scroll_into_view_if_needed()
+    box = target.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=2)
+    return page.locator(".hovertext").text_content()
+
+
+def test_twenty_views_share_their_scripts_and_all_are_drawn(browser, tmp_path):
+    report = Page("Twenty")
+    for sequence in si.permutations(4)[:10]:
+        report.view(si.views.attention(AGENT, sequence)).view(si.views.attention_matrix(AGENT, sequence))
+    source = report.paragraph("The end.").html()
+    assert source.count(script("plotly")) == source.count(script("circuitsvis")) == 1
+    assert len(source) < len(script("plotly")) + len(script("circuitsvis")) + 100_000
+    with browser.open(report.save(tmp_path / "twenty.html")) as visit:
+        assert visit.wait_for_views() == 20
+        assert visit.page.locator(".heatmaplayer image").count() == 10
+        visit.page.wait_for_function(
+            """() => [...document.querySelectorAll("canvas")].filter((canvas) => canvas.getContext("2d")
+                .getImageData(0.6 * canvas.width, 0.7 * canvas.height, 1, 1).data[3] > 0).length === 10"""
+        )
+        assert visit.page.locator("main > p").inner_text() == "The end."
+
+
+def test_text_stays_text_everywhere_and_hover_shows_it(browser, tmp_path):
+    line = new_figure(AWKWARD, AWKWARD, AWKWARD, subtitle=AWKWARD)
+    add_line(line, [1], [0.25], AWKWARD, notes=[AWKWARD])
+    grid = heatmap("cells", Grid([[0.75]], [AWKWARD], [AWKWARD], AWKWARD, AWKWARD, AWKWARD, [[AWKWARD]]), AWKWARD)
+    report = Page(AWKWARD, AWKWARD).section(AWKWARD).paragraph(AWKWARD).note(AWKWARD).code(AWKWARD).bullets([AWKWARD])
+    report.facts({AWKWARD: AWKWARD}).table(pd.DataFrame({AWKWARD: [AWKWARD]}), AWKWARD).view(line, AWKWARD).view(grid)
+    with browser.open(report.save(tmp_path / "text.html")) as visit:
+        page = visit.page
+        assert page.title() == AWKWARD
+        assert page.locator("b").count() == 0
+        words = page.locator("h1, h2, main p, code, li, dt, dd, th, td, figcaption").all_text_contents()
+        assert words == [AWKWARD] * 13
+        for label in [".gtitle", ".gtitle-subtitle", ".xtitle", ".ytitle", ".legendtext", ".annotation-text", ".cbtitle"]:
+            assert page.locator(label).first.text_content() == AWKWARD
+        assert page.locator(".xtick").last.text_content() == AWKWARD
+        assert f"1: 0.25{AWKWARD}" in hover_text(page, page.locator(".scatterlayer .point"))
+        shown = hover_text(page, page.locator(".heatmaplayer image"))
+        assert shown.count(AWKWARD) == 6
+        assert shown.endswith("0.75")
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_notebook_outputs_draw_offline_beside_a_module_loader(browser, tmp_path, monkeypatch, served):
+    if served:
+        monkeypatch.setenv("SORTINTERP_SCRIPT_URL", "assets/")
+        write_scripts(tmp_path / "assets")
+    bundles = [DisplayFormatter().format(view)[0] for view in one_of_each_kind() * 2]
+    assert all(set(bundle) == {"text/plain", "text/html"} for bundle in bundles)
+    assert all((len(bundle["text/html"]) < 10_000) == served for bundle in bundles)
+    loader = "<script>define = () => { throw new Error('define was called'); }; define.amd = {};</script>"
+    (tmp_path / "notebook.html").write_text(loader + "".join(bundle["text/html"] for bundle in bundles))
+    with browser.open(tmp_path / "notebook.html") as visit:
+        assert visit.wait_for_views() == 6
+        assert visit.page.locator("script[src]").count() == 3 * served
+        assert "trust the notebook" not in visit.page.locator("body").inner_text()
+
+
+def test_the_harness_notices_errors_and_outside_requests(browser, tmp_path):
+    (tmp_path / "bad.html").write_text('<img src="http://outside.invalid/a.png"><script>missing()</script>')
+    with browser.open(tmp_path / "bad.html", check=False) as visit:
+        assert visit.outside_requests == ["http://outside.invalid/a.png"]
+        assert "missing is not defined" in visit.errors
+
+
+@pytest.mark.parametrize(("required", "outcome"), [("", pytest.skip.Exception), ("1", pytest.fail.Exception)])
+def test_without_chromium_tests_skip_unless_it_is_required(monkeypatch, tmp_path, required, outcome):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SORTINTERP_REQUIRE_BROWSER", required)
+    with pytest.raises(outcome, match="no chromium"):
+        chromium_path()
+
+
+def test_figures_are_plotlys_own_and_leave_its_defaults_alone():
+    defaults = pio.templates.default, pio.renderers.default, list(pio.templates)
+    figure = si.views.attention_matrix(AGENT)
+    assert isinstance(figure, go.Figure)
+    assert (pio.templates.default, pio.renderers.default, list(pio.templates)) == defaults
+    for twin in (copy.deepcopy(figure), pickle.loads(pickle.dumps(figure))):
+        assert "<title>Changed</title>" in twin.update_layout(title="Changed").html()
+    assert "Changed" not in figure.layout.title.text
+
+
+def test_saving(tmp_path):
+    for view in one_of_each_kind():
+        path = view.save(str(tmp_path / "new folder" / "view.html"))
+        assert path.read_bytes().decode() == view.html()
+        with pytest.raises(ValueError, match=r"End the name in \.html"):
+            view.save(tmp_path / "view.PNG")
+        with pytest.raises(IsADirectoryError):
+            view.save(tmp_path)
+
+
+def test_views_of_a_foldable_agent_do_not_import_torch():
+    code = """
+import sys, sortinterp as si
+agent, views = si.reference_agent(4), si.views
+for view in (views.episode(agent, [3, 1, 2, 4]), views.attention_by_token(agent), views.explorer(agent)):
+    view.html()
+print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_tables_format_numbers_and_missing_values():
+    table = pd.DataFrame({"steps": [1_000_000, 2], "share": [0.5, np.nan], "done": [True, False], "r": [0.12345, None]})
+    source = Page("Table").table(table, formats={"share": ".0%"}).html()
+    cells = [cell.split(">")[-1] for cell in source.split("</td>")[:-1]]
+    assert cells == ["1,000,000", "50%", "yes", "0.123", "2", "\N{EN DASH}", "no", "\N{EN DASH}"]
+
+
+@given(st.text(alphabet="<>&%{}$;#ablt/ 37"))
+def test_escaped_text_holds_no_markup_and_reads_back(words):
+    escaped = theme.text(words)
+    assert not set(escaped) & set("<>%$")
+    assert html.unescape(escaped) == words
+
+
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [([-1, 3], (-3, 3)), ([-5, np.nan], (-5, 5)), ([0.5, 2], (0, 2)), ([-1e-12, 2], (0, 2)), ([0, 0], (0, 1))],
+)
+def test_a_scale_with_negative_values_is_centred_on_zero(values, limits):
+    scale = heatmap("title", Grid([values], "ab", "r", "x", "y"), "measure").layout.coloraxis
+    assert (scale.cmin, scale.cmax) == limits
+
+
+def test_a_band_leaves_a_hole_where_there_is_no_interval():
+    figure = new_figure("title")
+    add_line(figure, [1, 2, 3, 4], [2, 2, 2, 2], "line", low=[1, 0, np.nan, 1], high=[3, 4, np.nan, 5])
+    bands = [(list(trace.x), list(trace.y)) for trace in figure.data if trace.fill]
+    assert bands == [([1, 2, 2, 1], [3, 4, 0, 1]), ([4, 4], [5, 1])]
