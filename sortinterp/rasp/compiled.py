@@ -147,11 +147,7 @@ def _check_description(model: CompiledModel) -> None:
                 raise ValueError(f"{operation.name!r} is placed at {what} {place!r}, which the model lacks.")
 
 
-def as_compiled(model: Any) -> CompiledModel:
-    """`model` if it is compiled, or the compiled model behind an agent."""
-    source = getattr(model, "source", model)
-    if not isinstance(source, CompiledModel):
-        raise TypeError(
-            f"expected a model from sortinterp.rasp.compile or sortinterp.from_tracr, but got {type(model).__name__}."
-        )
-    return source
+def compiled_behind(model: Any) -> CompiledModel | None:
+    """`model` if it is compiled, or the compiled policy that an agent was made from; otherwise None."""
+    source = getattr(model, "source", None) or model
+    return source if isinstance(source, CompiledModel) else None

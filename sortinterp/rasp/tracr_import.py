@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import einops
@@ -15,6 +16,7 @@ from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel
 from sortinterp.rasp.graph import Label, Operation
 from sortinterp.rasp.values import plain
 
+_SHARE = "_selector_width_attn_output"  # how Tracr's name for the head of a count ends
 _PARTS = ("params", "model_config", "residual_labels", "input_encoder", "output_encoder", "get_compiled_model")
 
 
@@ -48,10 +50,14 @@ def from_tracr(model: Any) -> CompiledModel:
         raise ValueError(f"the Tracr model's params lack {error}. Pass the model as Tracr compiled it.") from None
     check_finite(weights)
     network = Network(architecture, weights)
+    if len(texts) != architecture.d_model:
+        raise ValueError(f"the model has {len(texts)} residual labels for {architecture.d_model} dimensions.")
     adapter = _adapter(model, architecture, directions, categorical)
     known = [Label("tokens", plain(value)) for value in model.input_encoder.encoding_map]
     labels = _labels(texts, known + [Label(str(each.name), plain(each.value)) for each in directions])
-    operations = _operations(labels, weights, architecture.n_layers)
+    marks = {"one", f"tokens:{model.input_encoder.bos_token}", f"tokens:{model.input_encoder.pad_token}"}
+    special = [dimension for dimension, text in enumerate(texts) if text in marks]
+    operations = _operations(labels, weights, architecture.n_layers, special)
     return CompiledModel(network, adapter, labels, operations, labels[read_out[0]].operation)
 
 
@@ -146,29 +152,36 @@ def _labels(texts: list[str], known: list[Label]) -> list[Label]:
     return [by_text.get(text) or parsed(text) for text in texts]
 
 
-def _operations(labels: list[Label], weights: Weights, layers: int) -> list[Operation]:
-    """Each operation's place and inputs: the head or neurons that write its dimensions, and what those read."""
+def _operations(labels: list[Label], weights: Weights, layers: int, special: list[int]) -> list[Operation]:
+    """Each operation's place and inputs. Reading the `special` dimensions, BOS and a constant, makes no input."""
     owners = np.array([label.operation for label in labels], object)
+    found = {name: _located(name, owners, weights, layers, special) for name in dict.fromkeys(owners)}
+    encodings = {label.operation: "numerical" if label.value is None else "categorical" for label in labels}
     operations = []
-    for name in dict.fromkeys(owners):
-        mine = owners == name
-        encoding = "numerical" if labels[int(mine.argmax())].value is None else "categorical"
-        is_helper = name == "one" or name.endswith("_selector_width_attn_output")
-        kind, layer, head, neurons, reads = name, None, None, np.zeros(0, int), np.zeros(len(labels), bool)
-        for number in range(layers):
-            attention, mlp = f"blocks.{number}.attn.W_", f"blocks.{number}.mlp.W_"
-            if len(heads := np.flatnonzero(weights[attention + "O"][:, :, mine].any(axis=(1, 2)))):
-                kind, layer, head = "attention", number, int(heads[0])
-                reads = np.any([weights[attention + letter][head].any(axis=1) for letter in "QKV"], axis=0)
-            if len(found := np.flatnonzero(weights[mlp + "out"][:, mine].any(axis=1))):
-                kind, layer, neurons = "mlp", number, found
-                reads = weights[mlp + "in"][:, found].any(axis=1)
-        # Every head reads BOS, and most MLPs the constant: neither is an input of the program's step.
-        data = reads & (owners != "one") & ~mine
-        if (data & (owners == "tokens")).sum() == 1:
-            data &= owners != "tokens"
-        inputs = tuple(dict.fromkeys(owners[data]))
-        operations.append(
-            Operation(name, "helper" if is_helper else kind, inputs, encoding, layer, head, tuple(neurons.tolist()))
-        )
-    return sorted(operations, key=lambda each: (-1 if each.layer is None else each.layer, bool(each.neurons)))
+    for name, operation in found.items():
+        if share := found.get(name + _SHARE):
+            operation = replace(operation, kind="selector_width", head=share.head)
+        elif name == "one" or name.endswith(_SHARE):
+            operation = replace(operation, kind="helper")
+        operations.append(replace(operation, encoding=encodings[name]))
+    return sorted(
+        operations, key=lambda each: (each.name != "tokens", each.layer is not None, each.layer, each.kind == "mlp")
+    )
+
+
+def _located(name: str, owners: np.ndarray, weights: Weights, layers: int, special: list[int]) -> Operation:
+    """The first head or neurons that write the operation's dimensions, and what those read."""
+    mine = owners == name
+
+    def inputs(reads: np.ndarray) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(np.delete(owners, special)[np.delete(reads & ~mine, special)]))
+
+    for layer in range(layers):
+        attention, mlp = f"blocks.{layer}.attn.W_", f"blocks.{layer}.mlp.W_"
+        if heads := np.flatnonzero(weights[attention + "O"][:, :, mine].any(axis=(1, 2))).tolist():
+            reads = np.hstack([weights[attention + letter][heads[0]] for letter in "QKV"]).any(axis=1)
+            return Operation(name, "attention", inputs(reads), layer=layer, head=heads[0])
+        if neurons := np.flatnonzero(weights[mlp + "out"][:, mine].any(axis=1)).tolist():
+            reads = weights[mlp + "in"][:, neurons].any(axis=1)
+            return Operation(name, "mlp", inputs(reads), layer=layer, neurons=tuple(neurons))
+    return Operation(name, name)

@@ -18,6 +18,12 @@ from .figures import Figure as Figure
 from .findings import causal_tests as causal_tests
 from .findings import failures as failures
 from .findings import linear_probe as linear_probe
+from .llc_figures import llc_calibration as llc_calibration
+from .llc_figures import llc_over_training as llc_over_training
+from .llc_figures import llc_traces as llc_traces
 from .observations import attention_by_token as attention_by_token
 from .observations import last_row as last_row
 from .program_diagram import program_graph as program_graph
+from .sorter_figures import attention_entropy as attention_entropy
+from .sorter_figures import benchmarks as benchmarks
+from .sorter_figures import low_rank as low_rank

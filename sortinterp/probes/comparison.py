@@ -1,0 +1,236 @@
+"""Comparing two models of one task: their outputs, scores, attention and residual streams."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp import checks
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes import comparison_measures as measures
+from sortinterp.probes.comparison_task import Inputs, can_be_scored, on_one_task, same_outputs, shared_inputs
+from sortinterp.probes.controls import untrained
+from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.hooks import input_chunks, run
+from sortinterp.probes.reading import head_labels
+from sortinterp.probes.scores import share_text
+from sortinterp.probes.sites import sites_of
+from sortinterp.probes.tables import check_size
+from sortinterp.rasp.compiled import CompiledModel, compiled_behind
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FEWEST_FOR_READOUT = 20
+UNUSED = "(unused)"  # the operation of a compiled head that only fills up its layer
+_TEST_SHARE = 0.25
+_NOT_METRICS = {"layer", "head", "n_inputs", "exhaustive"}
+_ATTENTION = ["layer_a", "head_a", "operation_a", "layer_b", "head_b", "operation_b", "similarity", "shuffled_null"]
+_READOUT = ["source", "variable", "model", "layer", "site", "score", "control", "baseline", "measure"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelComparison:
+    """Two models side by side. Everything is measured at the output positions: for agents, the last one.
+
+    Attributes:
+        names: What the tables call the two models.
+        n_inputs: The number of inputs that both were given.
+        agreement: The share of inputs on which their outputs are the same throughout.
+        position_agreement: The share of output positions at which they are the same.
+        metrics: `metric`, `model` and `value`: the scores of `evaluate`. Empty unless the task is to sort.
+        attention: A row per pair of heads. `similarity` is the share of attention that their rows have in common,
+            BOS left out, and `shuffled_null` the same with the two heads on different inputs. `operation_a` and
+            `operation_b` name what a compiled head computes.
+        cka: `layer_a`, `site_a`, `layer_b`, `site_b` and `cka`: linear CKA between the residual streams.
+        readout: How well each `variable` of the compiled model `source` is read linearly at each `layer` and `site`
+            of `model`, on held-out inputs. `score` is the `measure`, accuracy or r2; `control` is that of an untrained
+            model of the same shape, and `baseline` that of a constant answer. Empty unless a model is compiled and
+            there are at least 20 different inputs.
+    """
+
+    names: tuple[str, str]
+    n_inputs: int
+    agreement: float
+    position_agreement: float
+    metrics: pd.DataFrame
+    attention: pd.DataFrame
+    cka: pd.DataFrame
+    readout: pd.DataFrame
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.names[0]} and {self.names[1]}, on {self.n_inputs:,} inputs",
+            f"  agreement: {share_text(self.agreement)} of inputs, {share_text(self.position_agreement)} of positions",
+        ]
+        if not self.metrics.empty:
+            table = self.metrics.pivot_table("value", "metric", "model", sort=False).rename_axis(None)
+            lines += ["  " + line for line in table.rename_axis(columns=None).round(4).to_string().splitlines()]
+        return "\n".join([*lines, "  tables: .metrics .attention .cka .readout; draw them with views.comparison"])
+
+
+class _Activations(NamedTuple):
+    """A model at its output positions, and its last residual stream at every item."""
+
+    streams: dict[tuple[int, str], Float[np.ndarray, "row d_model"]]
+    patterns: dict[tuple[int, int], Float[np.ndarray, "input output choice"]]
+    final: Float[np.ndarray, "input item d_model"]
+
+
+class _Side(NamedTuple):
+    name: str
+    model: AdaptedModel
+    program: CompiledModel | None
+    activations: _Activations
+
+
+def compare(
+    a: Any, b: Any, *, inputs: Any = None, samples: int = 2000, seed: int = 0, names: Sequence[str] | None = None
+) -> ModelComparison:
+    """Compare two models of one task: trained, hand-built or compiled. Beside an agent, a compiled policy is one too.
+
+    Args:
+        a: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        b: Another, of any shape.
+        inputs: A batch. The default is the longest inputs that both take: all of them, or `samples` if there are more.
+        samples: The most inputs whose activations are compared.
+        seed: The seed of the samples, the held-out split and the untrained controls.
+        names: What to call the two; their kinds unless given.
+
+    Example:
+        >>> policy = si.rasp.compile(si.rasp.first_descent(), vocab=range(3), max_length=3)
+        >>> si.compare(policy, si.Agent.from_model(policy)).agreement
+        1.0
+    """
+    import pandas as pd
+
+    samples, seed = checks.whole("samples", samples, 1), checks.seed(seed)
+    models, programs = on_one_task(a, b), (compiled_behind(a), compiled_behind(b))
+    called = _names(names, [(program or model).kind for program, model in zip(programs, models, strict=True)])
+    values = shared_inputs(*models, inputs, samples, seed)
+    same = same_outputs(*models, values)
+    distinct = values[_distinct_rows(models[0].adapter.encode(values), seed)[:samples]]
+    first, second = (
+        _Side(name, model, program, _activations(model, distinct))
+        for name, model, program in zip(called, models, programs, strict=True)
+    )
+    readouts = [*_readouts(first, second, distinct, seed), *_readouts(second, first, distinct, seed)]
+    return ModelComparison(
+        names=called,
+        n_inputs=len(values),
+        agreement=float(same.all(axis=1).mean()),
+        position_agreement=float(same.mean()),
+        metrics=pd.DataFrame(_metrics([first, second], values), columns=["metric", "model", "value"]),
+        attention=pd.DataFrame(_attention(first, second), columns=_ATTENTION),
+        cka=pd.DataFrame(_cka(first, second), columns=["layer_a", "site_a", "layer_b", "site_b", "cka"]),
+        readout=pd.DataFrame(readouts, columns=_READOUT),
+    )
+
+
+def _names(given: Sequence[str] | None, kinds: list[str]) -> tuple[str, str]:
+    if given is None:
+        return (kinds[0], kinds[1]) if kinds[0] != kinds[1] else (f"{kinds[0]} a", f"{kinds[1]} b")
+    if not isinstance(given, list | tuple) or len(given) != 2 or str(given[0]) == str(given[1]):
+        raise ValueError(f"names must be two different names, such as ('compiled', 'trained'), but got {given!r}.")
+    return str(given[0]), str(given[1])
+
+
+def _distinct_rows(tokens: Int[np.ndarray, "batch position"], seed: int) -> Int[np.ndarray, " row"]:
+    """One row for each different input, in random order, so that no input is on both sides of a split."""
+    return np.random.default_rng(seed).permutation(np.unique(tokens, axis=0, return_index=True)[1])
+
+
+def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
+    adapter, shape, heads = model.adapter, model.network.architecture, head_labels(model)
+    tokens = adapter.encode(inputs)
+    items, outputs = slice(len(adapter.prefix), None), adapter.output_slice(tokens.shape[1])
+    later = [site for site in ("resid_mid", "resid_post") if site in sites_of(shape)]
+    stages = {(layer, site): f"blocks.{layer}.hook_{site}" for layer in range(shape.n_layers) for site in later}
+    stages = {(0, "resid_pre"): "blocks.0.hook_resid_pre"} | stages
+    patterns = [f"blocks.{layer}.attn.hook_pattern" for layer in range(shape.n_layers)]
+    floats = tokens[:, outputs].size * (3 * len(stages) * shape.d_model + len(heads) * tokens.shape[1])
+    check_size(f"the activations of {len(tokens):,} inputs", 4 * floats, "Pass a smaller samples=.", 2e9)
+    parts: dict[Any, list[np.ndarray]] = {}
+    for rows in input_chunks(model, tokens):
+        kept = run(model, tokens[rows], [*stages.values(), *patterns])[1]
+        wanted = {stage: kept[name][:, outputs].flatten(0, 1) for stage, name in stages.items()}
+        wanted |= {(layer, head): kept[patterns[layer]][:, head, outputs, items] for layer, head in heads}
+        wanted[-1, "final"] = kept[f"blocks.{shape.n_layers - 1}.hook_resid_post"][:, items]
+        for key, tensor in wanted.items():
+            parts.setdefault(key, []).append(tensor.float().cpu().numpy().copy())
+    return _Activations(
+        {stage: np.concatenate(parts[stage]) for stage in stages},
+        {head: measures.over_items(np.concatenate(parts[head])) for head in heads},
+        np.concatenate(parts[-1, "final"]),
+    )
+
+
+def _metrics(sides: list[_Side], inputs: Inputs) -> Iterator[tuple[str, str, float]]:
+    if not all(can_be_scored(side.model, inputs) for side in sides):
+        return
+    if sides[0].model.adapter.ranked:  # no swap is right for a sorted input
+        inputs = inputs[(inputs[:, :-1] > inputs[:, 1:]).any(axis=1)]
+    for side in sides if len(inputs) else []:
+        for metric, value in evaluate(side.model, inputs).to_dict().items():
+            if metric not in _NOT_METRICS and value is not None:
+                yield metric, side.name, float(value)
+
+
+def _attention(first: _Side, second: _Side) -> Iterator[tuple[Any, ...]]:
+    pairs = itertools.product(first.activations.patterns.items(), second.activations.patterns.items())
+    for (head_a, rows_a), (head_b, rows_b) in pairs:
+        null = measures.overlap(rows_a, np.roll(rows_b, 1, axis=0)) if len(rows_b) > 1 else np.nan
+        likeness = measures.overlap(rows_a, rows_b)
+        yield *head_a, _computed_by(first, *head_a), *head_b, _computed_by(second, *head_b), likeness, null
+
+
+def _computed_by(side: _Side, layer: int, head: int) -> str | None:
+    """The operation of a compiled head. A count is named, and not the helper that holds its share."""
+    if side.program is None:
+        return None
+    here = [each for each in side.program.operations if (each.layer, each.head) == (layer, head)]
+    return min(here, key=lambda each: each.kind == "helper").name if here else UNUSED
+
+
+def _cka(first: _Side, second: _Side) -> Iterator[tuple[Any, ...]]:
+    theirs = {stage: measures.centred_for_cka(stream) for stage, stream in second.activations.streams.items()}
+    for stage, stream in first.activations.streams.items():
+        ours = measures.centred_for_cka(stream)
+        yield from ((*stage, *other, measures.linear_cka(ours, features)) for other, features in theirs.items())
+
+
+def _variables(source: _Side, program: CompiledModel) -> dict[str, np.ndarray]:
+    """Each variable as `[target, row]`: one target at every position, or for agents a target for each position."""
+    variables = {}
+    for operation in program.operations:
+        if operation.kind == "helper" or not (dimensions := program.dimensions(operation.name)):
+            continue
+        held = source.activations.final[..., dimensions]
+        if operation.encoding == "numerical":
+            values = held[..., 0].astype(float)
+        else:  # Tracr writes None as no value at all
+            values = np.where(held.max(axis=-1) > 0.25, held.argmax(axis=-1), len(dimensions))
+        targets = values.T if source.model.adapter.last_only else values.reshape(1, -1)
+        if len(varying := targets[np.ptp(targets, axis=1) > 1e-5 * np.abs(targets).max()]):
+            variables[operation.name] = varying
+    return variables
+
+
+def _readouts(source: _Side, other: _Side, inputs: Inputs, seed: int) -> Iterator[tuple[Any, ...]]:
+    if source.program is None or len(inputs) < FEWEST_FOR_READOUT:
+        return
+    variables = _variables(source, source.program)
+    control = _activations(untrained(other.model.network.architecture, other.model.adapter, seed), inputs)
+    for stage, stream in other.activations.streams.items():
+        n_train = round(len(inputs) * (1 - _TEST_SHARE)) * (len(stream) // len(inputs))
+        readers = measures.Reader(stream, n_train), measures.Reader(control.streams[stage], n_train)
+        for name, targets in variables.items():
+            numerical = targets.dtype.kind == "f"
+            scores = [np.mean([(each.r2 if numerical else each.accuracy)(t) for t in targets]) for each in readers]
+            baseline = 0.0 if numerical else np.mean([measures.commonest_share(t, n_train) for t in targets])
+            yield source.name, name, other.name, *stage, *scores, baseline, "r2" if numerical else "accuracy"
