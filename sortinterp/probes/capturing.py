@@ -60,7 +60,7 @@ def _hook_names(model: AdaptedModel, sites: Any) -> list[str]:
     points, architecture = list(model.model.hook_dict), model.network.architecture
     if sites is None:
         return points
-    names = []
+    names: list[str] = []
     for site in one_or_more("sites", sites):
         names += (
             [site] if site in points else map(find_site(architecture, site).hook_name, range(architecture.n_layers))

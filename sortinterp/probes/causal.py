@@ -35,7 +35,7 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
     """Alter an agent's attention in seven ways, and see which swaps it then chooses.
 
     If attention holds the order and the swap is read from its gaps, accuracy survives `qk_token_only`,
-    `ov_position_only` and `ideal_row`, falls to chance in the other tests, and follows the donor in `transplant`.
+    `ov_position_only` and `ideal_row`, falls in the other tests, and follows the donor in `transplant`.
     A path is removed by putting the mean embedding in its place. Each test acts on all heads and layers at once.
 
     Args:

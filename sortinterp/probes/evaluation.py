@@ -63,11 +63,11 @@ def evaluate(model: Any, inputs: Any = None) -> Any:
         _head_scores(label, raw_order[index] / count, credits[:, :, index] / count, nulls[:, index].mean())
         for index, label in enumerate(head_labels(agent))
     )
-    best = heads[metrics.best_head(raw_order / count)]
+    best = dataclasses.replace(heads[metrics.best_head(raw_order / count)], order_null=float(nulls.max(axis=1).mean()))
     right = int(metrics.is_correct(starts.ranks, actions).sum())
     origin = "given inputs" if inputs is not None else "inputs (all)" if starts.exhaustive else "sampled inputs"
     return Scores(
-        **dataclasses.asdict(best) | {"order_null": float(nulls.max(axis=1).mean())},
+        **dataclasses.asdict(best),
         accuracy=right / count,
         accuracy_null=float(descents(starts.ranks).mean()),
         wrong=count - right,

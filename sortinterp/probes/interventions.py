@@ -91,7 +91,7 @@ def _replaced(site: Site, activation: torch.Tensor, selection: dict[int, list[in
 
     grids = np.ix_(*(selection.get(axis, range(size)) for axis, size in enumerate(activation.shape)))
     # The batch and feature axes are never selected from, and slices are faster than indices.
-    index = (slice(None), *(torch.as_tensor(grid[0, ..., 0], device=activation.device) for grid in grids[1:-1]))
+    index: Any = (slice(None), *(torch.as_tensor(grid[0, ..., 0], device=activation.device) for grid in grids[1:-1]))
     part = activation[index]
     values = (_as_tensor(source(part)) if callable(source) else source).to(activation)
     if site.name != "attn_scores" and values.isinf().any():

@@ -102,7 +102,8 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
         final, kept = run(subject, tokens[rows], wanted)
         with torch.no_grad():
             parts = [
-                _direct_effect(subject, _written(subject, each, kept.get(name)), kept) for each, name in writers.items()
+                _direct_effect(subject, _written(subject, each, name and kept[name]), kept)
+                for each, name in writers.items()
             ]
             parts.append(_output_bias(subject))
         for index, part in enumerate(parts):

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sortinterp.models.protocol import AdaptedModel, chunks
-from sortinterp.probes.hooks import hooked
+from sortinterp.probes.hooks import hooked, run
 from sortinterp.probes.sites import Site, chosen, chosen_tokens, find_site, one_or_more
 
 if TYPE_CHECKING:
     import torch
 
-_PASS_FLOATS = 2**22  # larger passes leave the processor's cache, and are no faster
+_PASS_FLOATS = 2**21  # larger passes leave the processor's cache, and are no faster
 
 
 class Cell(NamedTuple):
@@ -30,6 +30,13 @@ class Cell(NamedTuple):
     @property
     def hook_name(self) -> str:
         return self.site.hook_name(self.layer)
+
+
+class Run(NamedTuple):
+    """The output logits of a forward pass, and some of its activations."""
+
+    logits: Float[torch.Tensor, "batch output column"]
+    activations: dict[str, torch.Tensor]
 
 
 def grid(model: AdaptedModel, n_tokens: int, site: Any, layers: Any, heads: Any, positions: Any) -> list[Cell]:
@@ -53,16 +60,22 @@ class PatchRunner:
 
     The layers before a patch are not run again. A model with hooks of the user's takes neither short cut, so that
     those hooks act in every run, and see the batch that they were written for.
-
-    Attributes:
-        resume_names: The activations that `logits` needs from the unpatched run.
     """
 
     def __init__(self, model: AdaptedModel, cells: Sequence[Cell]) -> None:
         self._model, self._cells, self._architecture = model, cells, model.network.architecture
         self._stacks = model.network.alteration() is None
         resumes = self._stacks and self._architecture.options.get("positional_embedding_type") != "shortformer"
-        self.resume_names = {f"blocks.{cell.layer}.hook_resid_pre" for cell in cells} if resumes else set()
+        self._resume_names = {f"blocks.{cell.layer}.hook_resid_pre" for cell in cells} if resumes else set()
+
+    def unpatched(self, *batches: Int[np.ndarray, "batch position"]) -> list[Run]:
+        """A plain run of each batch, with the activations that patching from it or into it needs."""
+        names = self._resume_names | {cell.hook_name for cell in self._cells}
+        if not self._stacks:
+            return [Run(*run(self._model, tokens, names)) for tokens in batches]
+        logits, kept = run(self._model, np.vstack(batches), names)
+        parts = chunks(len(logits), 1, budget=len(batches[0]))
+        return [Run(logits[rows], {name: value[rows] for name, value in kept.items()}) for rows in parts]
 
     def logits(
         self,
@@ -90,7 +103,7 @@ class PatchRunner:
         edits = {
             name: partial(_patched, cells=own, donor=donors[name], batch=len(tokens)) for name, own in by_name.items()
         }
-        first = min(cell.layer for cell in cells) if self.resume_names else None
+        first = min(cell.layer for cell in cells) if self._resume_names else None
         start = self._model.on_device(tokens) if first is None else unpatched[f"blocks.{first}.hook_resid_pre"]
         with torch.no_grad(), hooked(self._model, edits):
             logits = self._model.model(torch.cat([start] * len(cells)), start_at_layer=first)

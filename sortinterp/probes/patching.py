@@ -13,7 +13,7 @@ from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.effects import Metric, checked_metric, choice_contrast, custom_effect, named_effect
 from sortinterp.probes.hooks import input_chunks, probed, run
 from sortinterp.probes.inputs import encoded
-from sortinterp.probes.patch_grid import Cell, PatchRunner, grid
+from sortinterp.probes.patch_grid import Cell, PatchRunner, Run, grid
 from sortinterp.probes.tables import check_size, check_table_size, labels, optional_ints, tidy
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import torch
 
 Tokens = Int[np.ndarray, "batch position"]
-Donors = Callable[[slice, "torch.Tensor"], tuple[dict[str, "torch.Tensor"], "torch.Tensor"]]
-"""From some rows and their unpatched logits to the activations to patch in, and the contrast for `logit_diff`."""
+Prepare = Callable[[PatchRunner, slice], tuple[Run, dict[str, "torch.Tensor"], "torch.Tensor"]]
+"""For some rows of the inputs: the unpatched run, the activations to patch in, and the contrast for `logit_diff`."""
 
 
 def patch(
@@ -68,13 +68,12 @@ def patch(
     both = _paired(subject.adapter.encode(clean), subject.adapter.encode(corrupted))
     tokens, others = both if noising else both[::-1]
     cells = grid(subject, tokens.shape[1], site, layers, heads, positions)
-    names = {cell.hook_name for cell in cells}
 
-    def donors(rows: slice, unpatched: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        logits, activations = run(subject, others[rows], names)
-        return activations, choice_contrast(unpatched, logits) if noising else choice_contrast(logits, unpatched)
+    def prepare(runner: PatchRunner, rows: slice) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
+        own, donor = runner.unpatched(tokens[rows], others[rows])
+        return own, donor.activations, choice_contrast(own.logits, donor.logits) * (1 if noising else -1)
 
-    return _effects(subject, tokens, cells, donors, metric, reduce, row_name="pair")
+    return _effects(subject, tokens, cells, prepare, metric, reduce, row_name="pair")
 
 
 def ablate(
@@ -124,10 +123,11 @@ def ablate(
         _check_lengths("inputs and reference", tokens, averaged)
         fill = _means(subject, averaged, names)
 
-    def donors(_rows: slice, unpatched: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        return fill, choice_contrast(unpatched, None)
+    def prepare(runner: PatchRunner, rows: slice) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
+        (own,) = runner.unpatched(tokens[rows])
+        return own, fill, choice_contrast(own.logits, None)
 
-    return _effects(subject, tokens, cells, donors, metric, reduce, row_name="input")
+    return _effects(subject, tokens, cells, prepare, metric, reduce, row_name="input")
 
 
 def _check_lengths(what: str, first: Tokens, second: Tokens) -> None:
@@ -158,7 +158,7 @@ def _effects(
     model: AdaptedModel,
     tokens: Tokens,
     cells: list[Cell],
-    donors: Donors,
+    prepare: Prepare,
     metric: Metric | None,
     reduce: str | None,
     row_name: str,
@@ -167,7 +167,7 @@ def _effects(
     metric = checked_metric(model.adapter, metric)
     each = checks.one_of("reduce", reduce, ["mean", None]) is None
     check_table_size((len(cells), len(tokens)), 6 if each else 1, "Pass fewer inputs, sites, layers or positions.")
-    values = _values(model, tokens, cells, donors, metric, each)
+    values = _values(model, tokens, cells, prepare, metric, each)
     cell_axis = {
         "site": labels([cell.site.name for cell in cells]),
         "layer": np.array([cell.layer for cell in cells]),
@@ -183,16 +183,15 @@ def _effects(
 
 
 def _values(
-    model: AdaptedModel, tokens: Tokens, cells: list[Cell], donors: Donors, metric: Metric, each: bool
+    model: AdaptedModel, tokens: Tokens, cells: list[Cell], prepare: Prepare, metric: Metric, each: bool
 ) -> Float[np.ndarray, "cell batch"]:
     import torch
 
     runner = PatchRunner(model, cells)
     parts: list[Any] = []
     for rows in input_chunks(model, tokens):
-        unpatched, activations = run(model, tokens[rows], runner.resume_names)
-        patched_in, contrast = donors(rows, unpatched)
-        passes = runner.logits(tokens[rows], activations, patched_in)
+        (unpatched, activations), donors, contrast = prepare(runner, rows)
+        passes = runner.logits(tokens[rows], activations, donors)
         if isinstance(metric, str):
             temperature = model.adapter.temperature
             parts.append(np.vstack([named_effect(metric, part, unpatched, contrast, temperature) for part in passes]))

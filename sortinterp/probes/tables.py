@@ -53,7 +53,7 @@ def tidy(axes: Sequence[Mapping[str, Any]], **values: np.ndarray) -> pd.DataFram
     import pandas as pd
 
     shape = next(iter(values.values())).shape
-    columns = {}
+    columns: dict[str, Any] = {}
     for axis, named in enumerate(axes):
         places = np.tile(np.arange(shape[axis]).repeat(math.prod(shape[axis + 1 :])), math.prod(shape[:axis]))
         columns |= {name: column.take(places) for name, column in named.items()}

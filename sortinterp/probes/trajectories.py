@@ -7,6 +7,7 @@ from jaxtyping import Int
 
 from sortinterp.models.agent import Agent, Policy
 from sortinterp.probes.inputs import Starts
+from sortinterp.progress import progress_bar
 from sortinterp.tasks.permutations import is_sorted, swapped
 
 
@@ -42,13 +43,15 @@ def _follow(policy: Policy, states: Int[np.ndarray, "batch length"]) -> Int[np.n
     moving = np.flatnonzero(~is_sorted(states))
     states = marks = states[moving]
     steps = 0
-    while len(moving):
-        states = swapped(states, policy(states).argmax(axis=1))
-        done = is_sorted(states) | (states == marks).all(axis=1)
-        if done.any():
-            ends[moving[done]] = states[done]
-            moving, states, marks = moving[~done], states[~done], marks[~done]
-        steps += 1
-        if steps.bit_count() == 1:
-            marks = states
+    with progress_bar(len(moving), "sorting", "input", delay=10, leave=False) as bar:
+        while len(moving):
+            states = swapped(states, policy(states).argmax(axis=1))
+            done = is_sorted(states) | (states == marks).all(axis=1)
+            if done.any():
+                ends[moving[done]] = states[done]
+                bar.update(int(done.sum()))
+                moving, states, marks = moving[~done], states[~done], marks[~done]
+            steps += 1
+            if steps.bit_count() == 1:
+                marks = states
     return ends

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+import sortinterp as si
+from sortinterp.models.protocol import adapted
+from sortinterp.probes.circuit_tables import effective_rank
+from tests.helpers import outside_agent
+from tests.probes.zoo import IDS, ZOO, bare, close, run_plainly
+
+
+def centred(scores):
+    return np.asarray(scores) - np.asarray(scores).mean()
+
+
+@pytest.mark.parametrize("kind", ["agent", "causal", "shortformer", "grouped", "bos", "numerical"])
+def test_the_first_layers_tables_give_its_scores_and_its_direct_effect(kind):
+    model, (sequence, _), _ = ZOO[kind]()
+    subject, found = adapted(model), si.circuits(model)
+    head, bos = subject.model.cfg.n_heads - 1, len(subject.adapter.prefix)
+    sources = {"token": ["BOS"] * bos + sequence, "position": list(range(-bos, len(sequence)))}
+    queries = {part: sources[part][-1] for part in found.qk.query_part.unique()}
+    scores = sum(
+        found.matrix("qk", part, head=head, query_part=query_part).loc[query, sources[part]].to_numpy()
+        for part in sources
+        for query_part, query in queries.items()
+    )
+    cache, attention = run_plainly(model, sequence)[1], subject.model.blocks[0].attn
+    close(centred(scores), centred(cache["attn_scores", 0][0, head, -1]))
+    values = sum(found.matrix("ov", part, head=head).loc[sources[part]].to_numpy() for part in sources)
+    written = (cache["z", 0][0, -1, head] - attention.b_V[head]) @ attention.W_O[head] @ subject.model.W_U
+    close(cache["pattern", 0][0, head, -1].numpy() @ values, written[list(subject.adapter.columns)].detach())
+
+
+def test_a_later_layers_tables_are_transformer_lens_products():
+    model = bare()
+    model.blocks[1].attn.b_Q.data.zero_()
+    found = si.circuits(model)
+    qk = (model.W_pos @ model.QK[1, 1].AB @ model.W_E.T).detach() / 3**0.5
+    close(found.matrix("qk", "token", layer=1, head=1, query_part="position"), qk)
+    close(found.matrix("ov", "position", layer=1), (model.W_pos @ model.OV[1, 0].AB @ model.W_U).detach())
+
+
+@pytest.mark.parametrize("norm", ["LN", "RMS"])
+def test_under_a_norm_the_tables_hold_at_unit_scale(norm):
+    model = bare(normalization_type=norm, n_layers=1, d_mlp=None)
+    model.blocks[0].attn.b_V.data.zero_()
+    model.add_hook(lambda name: name.endswith("hook_scale"), lambda scale, hook: scale * 0 + 1)
+    found, sequence = si.circuits(model), IDS[0][0]
+    scores = sum(
+        found.matrix("qk", part, query_part=query_part).loc[query, sources].to_numpy()
+        for part, sources in [("token", sequence), ("position", range(5))]
+        for query_part, query in [("token", sequence[-1]), ("position", 4)]
+    )
+    close(centred(scores), centred(run_plainly(model, sequence)[1]["attn_scores", 0][0, 0, -1]))
+    first = si.logit_attribution(model, [[3], [1]]).query("component == 'head' and head == 0").logit.to_numpy()
+    close(first[:6] - first[6:], found.matrix("ov").loc[3] - found.matrix("ov").loc[1])
+
+
+def test_summaries_of_known_circuits():
+    summary = si.circuits(si.reference_agent(6)).summary.iloc[0]
+    close(summary[["qk_token_rank", "qk_position_rank", "ov_token_rank", "adjacent_cosine"]], [1, 0, 0, 1])
+    assert 3 < summary.ov_position_rank < 4
+    assert si.circuits(ZOO["rms_rotary"]()[0]).summary.adjacent_cosine.isna().all()
+    close([effective_rank(np.eye(3)), effective_rank(np.diag([2.0, 1, 1, 0]))], [3, 2**1.5])
+    with pytest.raises(ValueError, match="layer must be one of 0, but got 1"):
+        si.circuits(si.reference_agent(2)).matrix("qk", layer=1)
+
+
+def test_the_cosine_takes_the_sign_of_the_orientation():
+    cosines = [si.circuits(outside_agent(name)[0]).summary.adjacent_cosine[0] for name in ("ascending", "reversed")]
+    assert cosines[0] > 0.5
+    assert cosines[1] < -0.5

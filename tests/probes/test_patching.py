@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+import torch
+from transformer_lens import patching
+
+import sortinterp as si
+from sortinterp.models.protocol import adapted
+from sortinterp.probes.sites import sites_of
+from tests.probes.zoo import IDS, ZOO, bare, close, hook_count, run_plainly
+
+
+def by_hand(model, inputs, row, donor):
+    """The output logits with one row of a patching table applied, by a plain TransformerLens hook."""
+    subject = adapted(model)
+    token = row.position + len(subject.adapter.prefix)
+    index = (slice(None), token)
+    if row.site in ("pattern", "attn_scores"):
+        index = (slice(None), row.head, token)
+    elif row.site in ("q", "k", "v", "z"):
+        index += (row.head,)
+    name = f"blocks.{row.layer}.{'attn.' * (len(index) == 3)}hook_{row.site}"
+
+    def edit(value, hook):
+        value = value.clone()
+        value[index] = donor[name][index]
+        return value
+
+    with torch.no_grad():
+        tokens = torch.tensor(subject.adapter.encode(inputs))
+        return subject.adapter.outputs(subject.model.run_with_hooks(tokens, fwd_hooks=[(name, edit)]))
+
+
+def default_metric(model, before, after):
+    adapter = adapted(model).adapter
+    if adapter.output_values is None:
+        return torch.nn.functional.mse_loss(after, before)
+    first, second = (torch.distributions.Categorical(logits=each / adapter.temperature) for each in (before, after))
+    return torch.distributions.kl_divergence(first, second).mean()
+
+
+@pytest.mark.parametrize("kind", ZOO)
+def test_every_site_agrees_with_a_loop_written_by_hand(kind):
+    model, clean, corrupted = ZOO[kind]()
+    table = si.patch(model, clean, corrupted, site=list(sites_of(adapted(model).network.architecture)))
+    assert list(table) == ["site", "layer", "head", "position", "value"]
+    assert table["head"].isna().tolist() == table.site.str.contains("resid|_out").tolist()
+    assert table.position.min() == -len(adapted(model).adapter.prefix)
+    before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
+    rows = table.sample(frac=1, random_state=0).groupby("site").head(6)
+    close(rows.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in rows.itertuples()])
+    assert rows.value.max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("site", "function"),
+    [
+        *((site, site) for site in ("resid_pre", "resid_mid", "attn_out", "mlp_out")),
+        *((site, f"attn_head_{site}_by_pos") for site in ("q", "k", "v", "pattern")),
+        ("z", "attn_head_out_by_pos"),
+    ],
+)
+def test_denoising_agrees_with_transformer_lens(site, function):
+    model, (clean, corrupted) = bare(), IDS
+    (logits, cache), rival = run_plainly(model, clean), run_plainly(model, corrupted)[0].argmax(-1, keepdim=True)
+
+    def logit_diff(patched):
+        return (patched.gather(-1, logits.argmax(-1, keepdim=True)) - patched.gather(-1, rival)).mean()
+
+    expected = getattr(patching, f"get_act_patch_{function}")(model, torch.tensor(corrupted), cache, logit_diff)
+    expected = expected.transpose(1, 2) if site in "qkvz" else expected
+    for metric in ("logit_diff", logit_diff):
+        close(
+            si.patch(model, clean, corrupted, site=site, metric=metric, direction="denoising").value, expected.ravel()
+        )
+
+
+def test_logit_diff_keeps_its_sign_when_noising():
+    agent = si.reference_agent(4)
+    clean, corrupted = [1, 0, 2, 3], [0, 1, 3, 2]
+    table = si.patch(agent, clean, corrupted, site="resid_post", metric="logit_diff")
+    first, second = agent.logits([clean, corrupted])
+    close(table.value, [first[0] - first[2]] * 3 + [second[0] - second[2]])
+
+
+@pytest.mark.parametrize("kind", ["agent", "normed", "bos"])
+def test_a_batch_is_the_mean_of_its_pairs_and_a_run_patched_with_itself_is_unchanged(kind):
+    model, clean, corrupted = ZOO[kind]()
+    sites = ["resid_pre", "pattern"]
+    singles = np.array([si.patch(model, *pair, site=sites).value for pair in zip(clean, corrupted, strict=True)])
+    close(si.patch(model, clean, corrupted, site=sites).value, singles.mean(axis=0))
+    each = si.patch(model, clean, corrupted, site=sites, reduce=None)
+    close(each[each.pair == 1].value, singles[1])
+    close(si.patch(model, clean[0], corrupted, site=sites, reduce=None).query("pair == 0").value, singles[0])
+    assert si.patch(model, clean, clean, site=sites).value.max() < 1e-9
+
+
+def test_chunks_change_nothing(monkeypatch):
+    model = bare()
+    clean, corrupted = si.make_pairs(model, samples=5)
+
+    def tables():
+        by_row = si.patch(model, clean, corrupted, metric=lambda x: x[:, 0, 0] * torch.arange(5), reduce=None)
+        return [by_row, si.patch(model, clean, corrupted, site="v"), si.ablate(model, clean, method="mean")]
+
+    whole = tables()
+    monkeypatch.setattr("sortinterp.probes.hooks.chunks", lambda *_: iter([slice(0, 2), slice(2, 5)]))
+    monkeypatch.setattr("sortinterp.probes.patch_grid._PASS_FLOATS", 5000)
+    for chunked, expected in zip(tables(), whole, strict=True):
+        close(chunked.value, expected.value)
+
+
+@pytest.mark.parametrize("kind", ["agent", "causal", "bos", "numerical"])
+@pytest.mark.parametrize("method", ["zero", "mean"])
+def test_ablation_agrees_with_a_loop_written_by_hand(kind, method):
+    model, inputs, others = ZOO[kind]()
+    reference = {"reference": others} if method == "mean" else {}
+    table = si.ablate(model, inputs, site=["attn_out", "z", "pattern"], method=method, positions=[2], **reference)
+    before, cache = run_plainly(model, inputs)[0], run_plainly(model, others)[1]
+    donor = {name: value.mean(0, keepdim=True) * (method == "mean") for name, value in cache.items()}
+    close(
+        table.value, [default_metric(model, before, by_hand(model, inputs, row, donor)) for row in table.itertuples()]
+    )
+
+
+def test_ablation_defaults():
+    agent, inputs, _ = ZOO["agent"]()
+    for given, reference in [(inputs, inputs), (inputs[0], si.permutations(4))]:
+        close(
+            si.ablate(agent, given, method="mean").value,
+            si.ablate(agent, given, method="mean", reference=reference).value,
+        )
+    best = np.sort(agent.logits(inputs[0]))
+    close(si.ablate(agent, inputs[0], site="z", positions=0, metric="logit_diff").value, best[-1] - best[-2])
+    assert si.ablate(bare(), IDS[0], site="attn_scores", positions=0).value.max() < 1e-9  # the mask is kept
+
+
+def test_a_users_hook_acts_and_stays_and_a_failing_metric_leaves_none_of_ours():
+    model, (clean, corrupted) = bare(), IDS
+    plain = si.patch(model, clean, corrupted)
+    shift = torch.linspace(-1, 1, 2 * 5 * 8).reshape(2, 5, 8)  # written for a batch of two
+    model.add_hook("blocks.1.hook_resid_pre", lambda value, hook: value + shift)
+    table = si.patch(model, clean, corrupted)
+    before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
+    close(table.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in table.itertuples()])
+    assert not np.allclose(table.value, plain.value)
+    with pytest.raises(ZeroDivisionError):
+        si.patch(model, clean, corrupted, metric=lambda logits: 1 / 0)
+    assert hook_count(model) == 1
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"site": "mlp_out"}, "no site 'mlp_out'. It has: resid_pre, q, k, v, attn_scores, pattern, z, attn_out, res"),
+        ({"site": "patern"}, "Did you mean 'pattern'"),
+        ({"site": []}, "site is empty"),
+        ({"layers": 1}, "layers must be from 0 to 0"),
+        ({"heads": 0}, "has no heads"),
+        ({"positions": [-1]}, "never from the end"),
+        ({"metric": "KL"}, "Did you mean 'kl'"),
+        ({"metric": lambda logits: logits}, "must return one number"),
+        ({"metric": lambda logits: None}, "must return numbers"),
+        ({"metric": torch.mean, "reduce": None}, "a number for each of the 2 rows"),
+        ({"direction": "back"}, "direction must be"),
+        ({"corrupted": si.permutations(4)}, "2 clean inputs and 23 corrupted"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    agent, clean, corrupted = ZOO["agent"]()
+    with pytest.raises(ValueError, match=message):
+        si.patch(agent, **{"clean": clean, "corrupted": corrupted} | arguments)
+
+
+def test_unequal_lengths_and_a_kl_of_numbers_are_refused():
+    model, clean, corrupted = ZOO["numerical"]()
+    with pytest.raises(ValueError, match="one length"):
+        si.patch(model, clean, ["a"])
+    with pytest.raises(ValueError, match="squared_error"):
+        si.patch(model, clean, corrupted, metric="kl")
