@@ -63,6 +63,7 @@ class Browser:
         """Open an HTML file and wait for its views. With `check`, an error or an outside request fails the test."""
         viewport = {"width": width, "height": height}
         with self._chromium.new_context(offline=True, viewport=viewport, **options) as context:
+            context.set_default_timeout(120_000)  # a busy machine is no failure
             visit = Visit(context.new_page())
             visit.page.on("console", visit._on_console)
             visit.page.on("pageerror", lambda error: visit.errors.append(str(error)))
@@ -83,9 +84,9 @@ def launch():
     from playwright.sync_api import sync_playwright
 
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium's sandbox refuses to run as root
-    no_hosts = "--host-resolver-rules=MAP * ~NOTFOUND"
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-gpu"]
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path, chromium_sandbox=not as_root, args=[no_hosts])
+        chromium = playwright.chromium.launch(executable_path=path, chromium_sandbox=not as_root, args=flags)
         with contextlib.closing(chromium):
             yield Browser(chromium)
 

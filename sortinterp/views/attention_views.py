@@ -68,7 +68,8 @@ def attention_matrix(model: Any, sequence: Any = None) -> Figure:
         for pattern, name in zip(patterns, names, strict=True)
     ]
     title = f"Attention on {spelled(values[0])}" if len(labels) <= 16 else "Attention"
-    return heatmap(title, grids, "attention weight", subtitle=_reading_note(subject))
+    columns = 2 if subject.network.architecture.n_heads in (2, 4) else 3  # so that each layer starts a row
+    return heatmap(title, grids, "attention weight", subtitle=_reading_note(subject), columns=columns)
 
 
 def _in_order(model: AdaptedModel) -> list[Any]:

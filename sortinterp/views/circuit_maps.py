@@ -9,6 +9,8 @@ from sortinterp.views.arguments import label, position_label, probe_result
 from sortinterp.views.figures import Figure
 from sortinterp.views.heatmaps import Grid, colour_scale, heatmap
 
+_SCORE, _LOGIT = "attention score", "added to the logit"
+
 
 def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
     """The result of `circuits`, for one head: its QK table above its OV table, each split into token and position.
@@ -27,16 +29,16 @@ def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
     ]
     ov = [_ov_grid(tables.matrix("ov", part, layer=layer, head=head), part) for part in parts]
     title = f"Circuits of layer {layer}, head {head}" if len(tables.summary) > 1 else "Circuits"
-    subtitle = "QK is where the head looks, and OV what looking there adds. Each is less its mean over the sources."
-    figure = heatmap(title, qk + ov, "attention score", subtitle=subtitle, diverging=True, columns=len(parts))
+    subtitle = "QK is where the head looks, and OV what looking there adds. Both are centred over the sources."
+    figure = heatmap(title, qk + ov, _SCORE, subtitle=subtitle, diverging=True, columns=len(parts))
 
     # Scores and logits are in different units, so each has a colour scale of its own, beside its panels.
     for trace in figure.data[len(qk) :]:
-        trace.update(coloraxis="coloraxis2", hovertemplate=trace.hovertemplate.replace("attention score", "logit"))
+        trace.update(coloraxis="coloraxis2", hovertemplate=trace.hovertemplate.replace(_SCORE, _LOGIT))
     bottom_row = figure.get_subplot(len(query_parts) + 1, 1).yaxis.domain
     return figure.update_layout(
-        coloraxis=_scale(qk, "attention score", top=1, height=bottom_row[1]),
-        coloraxis2=_scale(ov, "logit", top=bottom_row[1], height=bottom_row[1]),
+        coloraxis=_scale(qk, _SCORE, top=1, height=bottom_row[1]),
+        coloraxis2=_scale(ov, _LOGIT, top=bottom_row[1], height=bottom_row[1]),
     )
 
 

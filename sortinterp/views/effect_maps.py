@@ -114,7 +114,7 @@ def logit_attribution(table: pd.DataFrame, *, input: int | None = None) -> Figur
         grid, subtitle = _chosen_outputs(rows), "What each component adds to the chosen output, above the mean output."
     values = np.asarray(grid.values)
     grid = grid._replace(values=np.vstack([values, np.nansum(values, axis=0)]), rows=[*grid.rows, "total"])
-    return heatmap(f"Logit attribution{which}", grid, "logit", subtitle=subtitle, diverging=True)
+    return heatmap(f"Logit attribution{which}", grid, "added to the logit", subtitle=subtitle, diverging=True)
 
 
 def _component_name(component: str, layer: Any, head: Any) -> str:

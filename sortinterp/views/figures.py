@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 from sortinterp.views import theme
 from sortinterp.views.base import Drawing, View
 from sortinterp.views.theme import text
+
+_SUBTITLE_WIDTH = 92  # characters that fit the narrowest figure
 
 
 class Figure(go.Figure, View):
@@ -38,13 +41,15 @@ class Figure(go.Figure, View):
 
 def new_figure(title: str, x: str = "", y: str = "", *, subtitle: str = "", height: int = theme.HEIGHT) -> Figure:
     """An empty figure in the theme. `x` and `y` say in words what the axes measure."""
+    lines = textwrap.wrap(subtitle, _SUBTITLE_WIDTH)
     return Figure(
         layout={
             "template": theme.TEMPLATE,
-            "title": {"text": text(title), "subtitle": {"text": text(subtitle)}},
+            "title": {"text": text(title), "subtitle": {"text": "<br>".join(map(text, lines))}},
             "xaxis": {"title": {"text": text(x)}},
             "yaxis": {"title": {"text": text(y)}},
-            "height": height,
+            "height": height + 16 * len(lines[1:]),
+            "margin": {"t": 68 + 16 * len(lines) if lines else 56},
         }
     )
 
@@ -76,7 +81,7 @@ def new_panels(
         vertical_spacing=gap / inner_height,
         horizontal_spacing=(0.1 if share_y else 0.27) / columns,
     )
-    figure.update_annotations(font_size=13, yshift=4).update_layout(margin_t=104 if any(panels) else 84)
+    figure.update_annotations(font_size=13, yshift=4).update_layout(margin_t=figure.layout.margin.t + 20 * any(panels))
     places = [{"row": index // columns + 1, "col": index % columns + 1} for index in range(len(panels))]
     for index, place in enumerate(places):
         figure.update_xaxes(title_text=text(x if isinstance(x, str) else x[index]), **place)

@@ -1,7 +1,5 @@
 """Charts of what the probes find in one agent: causal tests, failures and linear probes."""
 
-from typing import Any
-
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -12,7 +10,7 @@ from sortinterp.views.figures import Figure, new_figure, new_panels
 from sortinterp.views.theme import text
 
 _MOST_LOOPS = 10
-_SHARE_AXIS = {"range": [0, 1.08], "tickformat": ".0%", "tickvals": [0, 0.25, 0.5, 0.75, 1]}
+_SHARE_AXIS = {"range": [0, 1.08], "tickformat": ".0%", "dtick": 0.25}
 _PROBE_SERIES = {
     "chance": ("chance", {"color": theme.GREY, "symbol": "line-ew-open", "size": 14, "line_width": 2}),
     "untrained_accuracy": ("untrained model", {"color": theme.ORANGE, "symbol": "diamond", "size": 13}),
@@ -42,7 +40,7 @@ def causal_tests(table: pd.DataFrame) -> Figure:
         orientation="h",
         name="correct for the input",
         marker_color=theme.faded(theme.SKY, 0.75),
-        text=[f" {share:.1%}" if pd.notna(share) else "" for share in table.accuracy],
+        text=[_percent(share) for share in table.accuracy],
         insidetextanchor="start",
         hovertemplate="%{x:.2%}",
     )
@@ -68,11 +66,11 @@ def failures(found: Failures) -> Figure:
     loop_title = f"The {len(loops)} largest of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops"
     figure, places = new_panels(
         "Failures",
-        ["Errors by position", "Errors by disorder", loop_title if len(loops) else "No loops"],
+        ["Errors by position", "Errors by disorder", loop_title],
         ["swap chosen", "inversions in the input", "loop"],
         ["share that are wrong", "share that are wrong", "share of starts caught"],
         subtitle=f"Wrong on {found.wrong:,} of {found.n_inputs:,} inputs. "
-        f"From {found.loops.starts.sum():,} of them, the agent ends in a loop.",
+        f"Starts that end in a loop: {found.loops.starts.sum():,}.",
     )
     by_position, by_inversions = found.by_position, found.by_inversions
     cycles = ["<br>".join(text(spelled(state)) for state in states) for states in loops.states]
@@ -82,7 +80,10 @@ def failures(found: Failures) -> Figure:
         _bars(loops.loop, loops.share, cycles),
     ]
     for bar, place in zip(bars, places, strict=True):
-        figure.add_trace(bar, **place).update_xaxes(dtick=1 + len(bar.x) // 11, **place)
+        figure.add_trace(bar, **place)
+        figure.update_xaxes(dtick=1 + len(bar.x) // 11, showticklabels=len(bar.x) > 0, **place)
+        if not (bar.y > 0).any():
+            figure.add_annotation(text="none", showarrow=False, x=0.5, y=0.5, xref="x domain", yref="y domain", **place)
         figure.update_yaxes(range=[0, 1.05 * max([0, *bar.y]) or 1], tickformat=".3~p", **place)
     return figure.update_xaxes(showgrid=False).update_layout(showlegend=False)
 
@@ -111,10 +112,15 @@ def linear_probe(table: pd.DataFrame) -> Figure:
     return figure.update_xaxes(type="category").update_yaxes(**_SHARE_AXIS, hoverformat=".1%")
 
 
+def _percent(share: float) -> str:
+    """A share for a bar's label, where only a perfect one reads as 100%."""
+    return "" if pd.isna(share) else "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+
+
 def _counts(wrong: pd.Series, totals: pd.Series) -> list[str]:
     return [f"{count:,} of {total:,}" for count, total in zip(wrong, totals, strict=True)]
 
 
-def _bars(x: Any, y: Any, notes: list[str]) -> go.Bar:
+def _bars(x: pd.Series, y: pd.Series, notes: list[str]) -> go.Bar:
     hover = "%{x}: %{y:.3~p}<br>%{hovertext}<extra></extra>"
-    return go.Bar(x=x, y=y, width=0.7, marker_color=theme.BLUE, hovertext=notes, hovertemplate=hover)
+    return go.Bar(x=x, y=y.to_numpy(float), width=0.7, marker_color=theme.BLUE, hovertext=notes, hovertemplate=hover)

@@ -65,12 +65,12 @@ def heatmap(
         columns=columns,
         panel_height=max(min(max(36 * most_rows, 130), 360 if columns == 1 else 250), 16 * most_rows),
     )
+    scale = colour_scale(grids, measure, diverging, limits)
     for grid, place in zip(grids, places, strict=True):
         written = len(grid.columns) * columns <= _MOST_WRITTEN_COLUMNS * (1 if grid.cells is None else 2)
-        figure.add_trace(_trace(grid, measure, written and len(grid.rows) <= 24), **place)
+        figure.add_trace(_trace(grid, measure, written and len(grid.rows) <= 24, scale["cmax"]), **place)
         figure.update_xaxes(**_ticks(grid.columns, _MOST_TICKS // columns), **place)
         figure.update_yaxes(**_ticks(grid.rows, _MOST_TICKS), autorange="reversed", **place)
-    scale = colour_scale(grids, measure, diverging, limits)
     scale["colorbar"] |= {"lenmode": "pixels", "len": min(figure.layout.height - 160, 300)}
     return figure.update_layout(coloraxis=scale)
 
@@ -101,15 +101,17 @@ def _ticks(labels: Sequence[Any], most: int) -> dict[str, Any]:
     return {"tickvals": places, "ticktext": [names[at] for at in places], "showgrid": False, "showline": False}
 
 
-def _short(value: float) -> str:
-    """A number in few enough characters for a cell."""
+def _short(value: float, top: float) -> str:
+    """A number in few enough characters for a cell, on a scale that ends at `top`."""
     if not math.isfinite(value):
         return ""
+    if abs(top) < 0.1:
+        return "0" if abs(value) < abs(top) / 200 else f"{value:.2g}"
     digits = f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
     return "0" if float(digits) == 0 else digits
 
 
-def _trace(grid: Grid, measure: str, written: bool) -> go.Heatmap:
+def _trace(grid: Grid, measure: str, written: bool, top: float) -> go.Heatmap:
     values = np.asarray(grid.values, float)
     if values.shape != (len(grid.rows), len(grid.columns)):
         raise ValueError(f"{len(grid.rows)} row and {len(grid.columns)} column labels do not fit {values.shape}.")
@@ -122,7 +124,7 @@ def _trace(grid: Grid, measure: str, written: bool) -> go.Heatmap:
         coloraxis="coloraxis",
         xgap=int(len(columns) <= 64),
         ygap=int(len(values) <= 64),
-        text=cells or ([[_short(value) for value in row] for row in values] if written else None),
+        text=cells or ([[_short(value, top) for value in row] for row in values] if written else None),
         texttemplate="%{text}" if written else None,
         hovertext=hover,
         hovertemplate=f"{shown}%{{hovertext}}<br>{text(measure)}: %{{z:.4~g}}<extra></extra>",

@@ -65,8 +65,8 @@ def test_text_stays_text_everywhere_and_hover_shows_it(browser, tmp_path):
         assert page.locator("b").count() == 0
         words = page.locator("h1, h2, main p, code, li, dt, dd, th, td, figcaption").all_text_contents()
         assert words == [AWKWARD] * 13
-        for label in [".gtitle", ".gtitle-subtitle", ".xtitle", ".ytitle", ".legendtext", ".annotation-text", ".cbtitle"]:
-            assert page.locator(label).first.text_content() == AWKWARD
+        for label in ["gtitle", "gtitle-subtitle", "xtitle", "ytitle", "legendtext", "annotation-text", "cbtitle"]:
+            assert page.locator(f".{label}").first.text_content() == AWKWARD
         assert page.locator(".xtick").last.text_content() == AWKWARD
         assert f"1: 0.25{AWKWARD}" in hover_text(page, page.locator(".scatterlayer .point"))
         shown = hover_text(page, page.locator(".heatmaplayer image"))

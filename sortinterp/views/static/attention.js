@@ -1,6 +1,7 @@
 // Draws CircuitsVis's attention heads for one of several inputs, with a slider to move between them.
 
 // CircuitsVis lays each head's name over its picture, in a rainbow of colours. This puts the name above, in ink.
+// It also keeps the large picture within one screen.
 const RESTYLE = `
   .sortinterp-heads h2 { display: none !important; }
   .sortinterp-heads h3 { margin: 4px 0 8px !important; font: 600 14px system-ui, sans-serif !important; }
@@ -8,6 +9,7 @@ const RESTYLE = `
     position: static !important; background: #1F2933 !important; font: 11px/1.3 system-ui, sans-serif !important;
     text-align: center;
   }
+  .sortinterp-heads div[style*="max-width: min"] { max-width: min(100%, 520px) !important; }
   .sortinterp-heads div:has(> h4) { border-color: #1F2933 !important; }
   .sortinterp-heads div[style*="box-shadow"] { box-shadow: 0 0 0 3px #E69F00 !important; }`;
 
