@@ -84,7 +84,8 @@ class TrainedModel(AdaptedModel):
         header["training"] = record
         header["history"] = list(history)
         header["snapshots"] = {str(step): snapshot.training.steps for step, snapshot in self.snapshots.items()}
-        for folder, model in {"": self, **{f"snapshots/{step}/": s for step, s in self.snapshots.items()}}.items():
+        folders: dict[str, TrainedModel] = {f"snapshots/{step}/": model for step, model in self.snapshots.items()}
+        for folder, model in (folders | {"": self}).items():
             for prefix, network in model._networks().items():
                 tensors |= prefixed(folder + prefix, network.weights())
         check_finite(tensors)

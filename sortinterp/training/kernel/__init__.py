@@ -1,0 +1,1 @@
+"""The CPU engine: a whole PPO update on folded tables, compiled by numba. `loop.py` is the place to start."""

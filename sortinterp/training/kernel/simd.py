@@ -1,0 +1,268 @@
+"""Vectors of float32 as a numba type, so that the hot loops are vectorised by construction.
+
+A `Vector` is an LLVM vector, which LLVM maps to whatever registers the processor has. The number of lanes does not
+depend on the processor, so neither does the order of any sum. Arithmetic and comparisons work as on NumPy arrays,
+and a scalar operand is broadcast. Nothing here checks bounds.
+"""
+
+# mypy: ignore-errors
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 8
+WIDE = 16  # two registers, for long chains of dependent operations: one half runs while the other waits
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int, is_mask: bool = False) -> None:
+        self.lanes, self.is_mask = lanes, is_mask
+        super().__init__(f"{'Mask' if is_mask else 'Vector'}{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.IntType(1) if kind.is_mask else _FLOAT, kind.lanes))
+
+
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), lanes))
+
+
+def _broadcast(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, lanes: int) -> ir.Value:
+    if isinstance(kind, Vector):
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    single = builder.insert_element(ir.Constant(ir.VectorType(_FLOAT, lanes), ir.Undefined), scalar, _INT(0))
+    return _shuffle(builder, single, single, [0] * lanes)
+
+
+def _call(builder: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
+    kind = operands[0].type
+    signature = ir.FunctionType(kind, [kind] * len(operands))
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"{name}.v{kind.count}f32"), operands)
+
+
+def _lanewise(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
+    """The lowering of an operation that `emit(builder, *vectors)` writes."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        lanes = signature.return_type.lanes
+        return emit(builder, *(_broadcast(context, builder, *pair, lanes) for pair in zip(values, signature.args)))  # noqa: B905
+
+    return lower
+
+
+def _result(*kinds: types.Type, is_mask: bool = False) -> Vector | None:
+    lanes = {kind.lanes for kind in kinds if isinstance(kind, Vector)}
+    return Vector(lanes.pop(), is_mask) if len(lanes) == 1 else None
+
+
+def _define(function: Any, emit: Callable[..., ir.Value], is_mask: bool = False) -> None:
+    type_callable(function)(lambda _: lambda left, right: _result(left, right, is_mask=is_mask))
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *operands)(_lanewise(emit))
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _function in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _define(_function, getattr(ir.IRBuilder, _instruction))
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
+    _define(getattr(operator, _name), lambda builder, a, b, symbol=_symbol: builder.fcmp_ordered(symbol, a, b), True)
+
+
+@intrinsic
+def fma(_, a, b, c):
+    """a * b + c, in one instruction where the processor has it."""
+    return _result(a, b, c)(a, b, c), _lanewise(lambda builder, *terms: _call(builder, "llvm.fmuladd", *terms))
+
+
+@intrinsic
+def sqrt(_, a):
+    return a(a), _lanewise(lambda builder, a: _call(builder, "llvm.sqrt", a))
+
+
+@intrinsic
+def where(_, mask, a, b):
+    return Vector(mask.lanes)(mask, a, b), _lanewise(ir.IRBuilder.select)
+
+
+@intrinsic
+def maximum(_, a, b):
+    return _result(a, b)(a, b), _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def minimum(_, a, b):
+    return _result(a, b)(a, b), _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+
+
+@intrinsic
+def splat(_, value):
+    """A vector with `value` in every lane."""
+    return Vector(LANES)(value), _lanewise(lambda builder, vector: vector)
+
+
+@intrinsic
+def zeros_like(_, vector):
+    return vector(vector), _lanewise(lambda builder, vector: ir.Constant(vector.type, None))
+
+
+def _on_bits(name: str) -> Any:
+    """An integer operation between a constant and the bit pattern of each lane."""
+
+    @intrinsic(prefer_literal=True)
+    def operation(_, vector, constant):
+        def lower(context, builder, signature, values):
+            integers = ir.VectorType(_INT, vector.lanes)
+            operand = ir.Constant(integers, [constant.literal_value] * vector.lanes)
+            return builder.bitcast(
+                getattr(builder, name)(builder.bitcast(values[0], integers), operand), values[0].type
+            )
+
+        return vector(vector, constant), lower
+
+    return operation
+
+
+bits_left, bits_right, bits_and, bits_plus = map(_on_bits, ("shl", "lshr", "and_", "add"))
+
+
+def _address(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, lanes: int) -> ir.Value:
+    kind, index_kind = signature.args[:2]
+    is_tuple = isinstance(index_kind, types.BaseTuple)
+    pairs = (
+        zip(cgutils.unpack_tuple(builder, values[1]), index_kind, strict=True)
+        if is_tuple
+        else [(values[1], index_kind)]
+    )
+    index = [context.cast(builder, value, each, types.intp) for value, each in pairs]
+    assert (kind.dtype, kind.layout, kind.ndim) == (types.float32, "C", len(index)), f"cannot take lanes of {kind}"
+    pointer = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, values[0]), index
+    )
+    return builder.bitcast(pointer, ir.VectorType(_FLOAT, lanes).as_pointer())
+
+
+def _loader(lanes: int) -> Any:
+    @intrinsic
+    def load(_, array, index):
+        """The lanes that start at `array[index]`."""
+
+        def lower(context, builder, signature, values):
+            return builder.load(_address(context, builder, signature, values, lanes), align=4)
+
+        return Vector(lanes)(array, index), lower
+
+    return load
+
+
+load, load_wide = _loader(LANES), _loader(WIDE)
+
+
+@intrinsic
+def store(_, array, index, vector):
+    """Write the lanes to `array[index]` onwards."""
+
+    def lower(context, builder, signature, values):
+        builder.store(values[2], _address(context, builder, signature, values, vector.lanes), align=4)
+
+    return types.none(array, index, vector), lower
+
+
+@intrinsic(prefer_literal=True)
+def registers(_, count):
+    """An indexable group of vectors. Once loops of constant length are unrolled, they live in registers."""
+
+    def lower(context, builder, signature, values):
+        group = cgutils.alloca_once(builder, ir.ArrayType(ir.VectorType(_FLOAT, LANES), count.literal_value))
+        return cgutils.gep_inbounds(builder, group, 0, 0)
+
+    return types.CPointer(Vector(LANES))(count), lower
+
+
+@intrinsic
+def total(_, vector):
+    """The sum of the lanes."""
+
+    def lower(context, builder, signature, values):
+        rest = values[0]
+        while half := rest.type.count // 2:
+            rest = builder.fadd(*(_shuffle(builder, rest, rest, list(range(at, at + half))) for at in (0, half)))
+        return builder.extract_element(rest, _INT(0))
+
+    return types.float32(vector), lower
+
+
+# Pairs of shuffles that each take one instruction on x86. Applied in turn, they transpose eight vectors.
+_EXCHANGES = (
+    ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+    ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+    ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+)
+
+
+def _slots(builder: ir.IRBuilder, group: ir.Value) -> list[ir.Value]:
+    return [cgutils.gep_inbounds(builder, group, slot) for slot in range(LANES)]
+
+
+@intrinsic
+def transpose(_, group):
+    """Transpose eight registers in place."""
+
+    def lower(context, builder, signature, values):
+        slots = _slots(builder, values[0])
+        rows = [builder.load(slot) for slot in slots]
+        for stage, exchange in enumerate(_EXCHANGES):
+            for low in (row for row in range(LANES) if not row >> stage & 1):
+                high = low + 2**stage
+                rows[low], rows[high] = [_shuffle(builder, rows[low], rows[high], lanes) for lanes in exchange]
+        for slot, row in zip(slots, (0, 2, 1, 3, 4, 6, 5, 7), strict=True):
+            builder.store(rows[row], slot)
+
+    return types.none(group), lower
+
+
+@intrinsic
+def totals(_, group):
+    """The vector whose lane i is the sum of the lanes of register i."""
+
+    def lower(context, builder, signature, values):
+        rows = [builder.load(slot) for slot in _slots(builder, values[0])]
+        for exchange in _EXCHANGES:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [builder.fadd(*(_shuffle(builder, *pair, lanes) for lanes in exchange)) for pair in pairs]
+        return rows[0]
+
+    return Vector(LANES)(group), lower
+
+
+@intrinsic
+def flush_denormals(_, flush):
+    """Set whether this thread rounds denormal numbers to zero, and return the old setting.
+
+    Adam's moments decay into denormals, which many x86 processors handle a hundred times more slowly.
+    """
+    flags = 0x8040  # flush-to-zero and denormals-are-zero, in the MXCSR register
+
+    def lower(context, builder, signature, values):
+        if platform.machine().lower() not in ("x86_64", "amd64"):
+            return cgutils.false_bit
+        slot = cgutils.alloca_once(builder, _INT)
+        kind = ir.FunctionType(ir.VoidType(), [slot.type])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.stmxcsr"), [slot])
+        old = builder.load(slot)
+        builder.store(builder.select(values[0], builder.or_(old, _INT(flags)), builder.and_(old, _INT(~flags))), slot)
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.ldmxcsr"), [slot])
+        return builder.icmp_unsigned("!=", builder.and_(old, _INT(flags)), _INT(0))
+
+    return types.boolean(types.boolean), lower

@@ -1,0 +1,169 @@
+"""The kernel against autograd through `HookedTransformer`, and against the Gymnasium environment."""
+
+import os
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from scipy import stats
+
+from sortinterp.tasks.permutations import lexicographic_index, swapped
+from sortinterp.training.engines import MEASURES
+from sortinterp.training.kernel.buffers import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
+from sortinterp.training.kernel.engine import KernelEngine
+from tests.training.kernel_tools import kernel_orders, played_by, random_start
+from tests.training.plain_ppo import PlainPPO, assert_same_weights
+
+ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25}
+
+
+def relative_error(ours, theirs):
+    return np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-30)
+
+
+@pytest.mark.parametrize("length", [2, 6, 8, 16, 19])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"shape": {"d_head": 3}},
+        {"d_model": 40, "shape": {"d_head": 57}},
+        {"d_model": 1},
+        {"shape": {"n_heads": 3, "d_head": 5}},
+        {"sharpness": 15},
+        {"sharpness": 300},
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_match_autograd(length, variant):
+    run, start = random_start(length, **variant, **ONE_MINIBATCH)
+    engine, judge = KernelEngine(run, start), PlainPPO(run, start)
+    engine.advance(np.zeros(1))
+    played, facts = played_by(engine, run), engine.rollout.facts[: run.settings.batch_size]
+
+    _, _, log_probabilities, values, advantages = PlainPPO(run, start).samples(played)
+    for column, expected in {LOG_PROBABILITY: log_probabilities, OLD_VALUE: values, ADVANTAGE: advantages}.items():
+        assert relative_error(facts[:, column], expected.numpy()) < 1e-5
+    for ours, theirs in zip(engine.named(engine.adam.gradient), judge.gradient(played), strict=True):
+        flat = [np.concatenate([each[name].ravel() for name in ours]) for each in (ours, theirs)]
+        assert relative_error(*flat) < 1e-5
+        assert np.abs(theirs["blocks.0.attn.b_K"]).max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"d_model": 32},
+        {"length": 4, "learning_rate": 0.01, "num_envs": 3, "num_steps": 50, "num_minibatches": 2, "ent_coef": 0.2},
+        {"length": 9, "reward": "shaped", "gamma": 0.6, "gae_lambda": 0.5, "max_episode_steps": 7, "num_steps": 16},
+        {"length": 3, "num_envs": 19, "num_steps": 8, "vf_coef": 2, "max_grad_norm": 50, "clip_coef": 0.02},
+        {"shape": {"n_heads": 2, "d_head": 4}, "learning_rate": 0.003, "num_steps": 32},
+        {"sharpness": 300, "num_steps": 32},
+    ],
+    ids=str,
+)
+def test_whole_updates_match_plain_ppo(case):
+    run, start = random_start(**case)
+    engine, judge = KernelEngine(run, start), PlainPPO(run, start)
+    for update in range(2):
+        measures = dict(zip(MEASURES, engine.advance(np.array([run.settings.learning_rate]))[0, 0], strict=True))
+        expected = judge.update(played_by(engine, run), kernel_orders(run, update * run.settings.batch_size))
+        assert {name: measures[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+        assert_same_weights(engine.checkpoints()[0].weights, judge.weights(), atol=1e-5)
+    moved = judge.weights()[0]["embed.W_E"] - start.weights[0]["embed.W_E"]
+    assert np.abs(moved).max() > 1e-3
+
+
+@pytest.mark.parametrize(("length", "reward"), [(2, "sparse"), (3, "shaped"), (4, "sparse"), (20, "shaped")])
+def test_stepping_matches_the_gymnasium_environment(length, reward):
+    run, start = random_start(length, reward=reward, max_episode_steps=9, num_envs=4, gamma=0)
+    engine = KernelEngine(run, start)
+    measures = dict(zip(MEASURES, engine.advance(np.zeros(1))[0, 0], strict=True))
+    played, facts = played_by(engine, run), engine.rollout.facts.reshape(129, 4, -1)
+    env = gymnasium.make("sortinterp/AdjacentSwap-v0", length=length, reward=reward, max_episode_steps=9)
+    env, finished = gymnasium.wrappers.RecordEpisodeStatistics(env), []
+    for column in range(4):
+        state, _ = env.reset(options={"start": played.states[0, column]})
+        for step in range(128):
+            assert state.tolist() == played.states[step, column].tolist()
+            state, earned, terminated, truncated, info = env.step(played.actions[step, column])
+            assert facts[step, column, REWARD] == pytest.approx(earned)
+            assert facts[step, column, GOES_ON] == (not (terminated or truncated))
+            if terminated or truncated:
+                finished.append([info["episode"]["r"], info["episode"]["l"], 1, terminated])
+                state, _ = env.reset(options={"start": played.states[step + 1, column]})  # refuses a sorted start
+    assert [measures[name] for name in MEASURES[-4:]] == pytest.approx(np.sum(finished, axis=0), abs=1e-4)
+
+
+def test_a_truncated_step_bootstraps_and_nothing_flows_across_the_reset():
+    run, start = random_start(20, max_episode_steps=3, num_steps=6)
+    for array in start.weights[1].values():
+        array[...] = 0
+    start.weights[1]["unembed.b_U"][...] = 0.5
+    engine = KernelEngine(run, start)
+    engine.advance(np.zeros(1))
+    facts = engine.rollout.facts.reshape(7, 8, -1)
+    np.testing.assert_allclose(facts[[2, 5], :, TARGET], 0.494, rtol=1e-6)
+    np.testing.assert_allclose(facts[[2, 5], :, ADVANTAGE], -0.006, rtol=1e-4)
+    np.testing.assert_allclose(facts[[1, 4], :, ADVANTAGE], -0.006 * (1 + 0.99 * 0.95), rtol=1e-4)
+
+
+def test_no_stored_transition_leads_from_a_final_state_to_a_fresh_one():
+    run, start = random_start(3)
+    engine = KernelEngine(run, start)
+    engine.advance(np.zeros(1))
+    played, goes_on = played_by(engine, run), engine.rollout.facts[:1024, GOES_ON] == 1
+    states = played.states.reshape(-1, 3)
+    assert not (states == [0, 1, 2]).all(axis=1).any()
+    assert 50 < (~goes_on).sum() < 1000
+    np.testing.assert_array_equal(swapped(states[:1024], played.actions.ravel())[goes_on], states[8:][goes_on])
+
+
+def test_starts_are_uniform_and_actions_follow_the_policy():
+    run, start = random_start(4, max_episode_steps=1, num_steps=4096, update_epochs=1)
+    engine = KernelEngine(run, start)
+    engine.advance(np.zeros(1))
+    played = played_by(engine, run)
+    states = played.states[:-1].reshape(-1, 4)
+    numbers = lexicographic_index(states)
+    assert numbers.min() == 1
+    assert stats.chisquare(np.bincount(numbers)[1:]).pvalue > 1e-3
+
+    present, first = np.unique(numbers, return_index=True)
+    probabilities = PlainPPO(run, start).outputs(states[first])[0].softmax(dim=1).detach().numpy()
+    counts = np.array([np.bincount(played.actions.ravel()[numbers == each], minlength=3) for each in present])
+    expected = probabilities * counts.sum(axis=1, keepdims=True)
+    assert stats.chisquare(counts.ravel(), expected.ravel(), ddof=len(present) - 1).pvalue > 1e-3
+
+
+def test_no_environment_of_one_seed_repeats_one_of_another():
+    starts = []
+    for seed in (0, 1):
+        run, start = random_start(20, seed=seed, max_episode_steps=1, num_steps=16)
+        engine = KernelEngine(run, start)
+        engine.advance(np.zeros(1))
+        starts += [state.tobytes() for state in engine.rollout.tokens]
+    assert len(set(starts)) == len(starts) == 2 * 17 * 8
+
+
+def test_the_kernel_leaves_denormal_arithmetic_as_it_was():
+    from concurrent.futures import ThreadPoolExecutor
+
+    def train_then_divide():
+        KernelEngine(*random_start()).advance(np.zeros(1))
+        return float(np.float32(1e-38) / np.float32(100))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train_then_divide).result() > 0
+
+
+@pytest.mark.slow
+def test_all_of_this_holds_on_a_generic_processor(tmp_path):
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout
+    assert list(tmp_path.rglob("*.nbc"))
