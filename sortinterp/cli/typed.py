@@ -78,7 +78,7 @@ def _split_commas(name: str, piece: str) -> list[str]:
     if _THOUSANDS.fullmatch(piece) and re.search(r"[, ]0", piece) and len(piece) <= len("999,999,999"):
         return [re.sub("[, ]", "", piece)]
     is_count = name in ("steps", "snapshots")
-    decimal = re.fullmatch(r"\d+,\d[kmb]" if is_count else r"0,\d+|\d,\d+e-\d+", piece, re.IGNORECASE)
+    decimal = re.fullmatch(r"\d+,\d[kmb]" if is_count else r"0,\d+|[1-9],\d+e-\d+", piece, re.IGNORECASE)
     grouped = re.search(r",0\d", piece) or (is_count and _THOUSANDS.fullmatch(piece))
     if name != "seed" and (decimal or grouped):
         raise ValueError(
@@ -94,8 +94,8 @@ def _expanded(name: str, word: str) -> Sequence[Any]:
         if not 0 <= last - first < 100_000:
             raise ValueError(f"{name} {word!r} must run upwards, over at most 100,000 values.")
         return range(first, last + 1)
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", word) and name in ("steps", "snapshots"):
-        raise ValueError(f"{name} {word!r} has a decimal point. Write thousands as 250k or 250_000.")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}|0\d\d", word) and name in ("steps", "snapshots"):
+        raise ValueError(f"{word!r} in {name} may be a group of thousands. Write them as 250k or 250_000.")
     return [_WORDS.get(word.lower(), _number(word.strip("'\"")))]
 
 

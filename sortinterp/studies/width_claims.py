@@ -134,8 +134,8 @@ def _trap(agents: Agents) -> Iterator[Claim]:
         "Greedy trap: narrow agents make their wrong swaps at the largest attention gap more often than chance",
         agents.above_null("largest_gap", ~agents.wide),
         "share",
-        note="The paper gives no measure; this one is ours. The trap as the paper words it cannot occur: every swap of an "
-        "out-of-order pair removes exactly one inversion, so no sort needs a step backwards.",
+        note="The paper gives no measure; this one is ours. The trap as the paper words it cannot occur: "
+        "every swap of an out-of-order pair removes exactly one inversion, so no sort needs a step backwards.",
     )
     yield comparison(
         "Failure falls with width: more starts end in a loop for narrow agents than for wide ones",

@@ -39,7 +39,7 @@ def read_tables(folder: Path, text_columns: Mapping[str, Sequence[str]]) -> dict
 def _read_table(file: Path, text_columns: Sequence[str]) -> pd.DataFrame:
     as_text = dict.fromkeys(text_columns, str)
     with damage_reported(file), contextlib.suppress(pd.errors.EmptyDataError):
-        return pd.read_csv(file, dtype=as_text, keep_default_na=False, na_values=[""], float_precision="round_trip")
+        return pd.read_csv(file, dtype=as_text, keep_default_na=False, na_values=[""])
     return pd.DataFrame()
 
 

@@ -68,4 +68,6 @@ def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretraine
         f"{rule}: length {row.length}, d_model {row.d_model}, {row.steps // 10**6}M steps; "
         f"accuracy {share_text(row.accuracy)}, order {row.order:.2f}, top-1 {row.top1:.2f}"
     )
-    return Pretrained(name, description + f"; history holds one update in {stride}" * (stride > 1), agent, row.path)
+    return Pretrained(
+        f"agent-{name}", description + f"; history holds one update in {stride}" * (stride > 1), agent, row.path
+    )

@@ -1,0 +1,146 @@
+import json
+import shlex
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import sortinterp as si
+from sortinterp import cli
+from sortinterp.cli import studies
+from sortinterp.models.configs import agent_architecture
+from sortinterp.training.settings import PPOSettings
+from tests.helpers import random_agent
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds a hand-built agent, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    si.reference_agent(3).save("agent.safetensors")
+    return lambda line: (cli.run(shlex.split(line)), *capsys.readouterr())
+
+
+def test_help_imports_nothing_slow():
+    script = (
+        "import sys; from sortinterp.cli import run; run(['--help']); run(['sweep', '--help']);"
+        "sys.exit(str(sys.modules.keys() & {'torch', 'pandas', 'numba', 'scipy', 'plotly', 'rich'} or '') or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(f"--{name.replace('_', '-')}" in done.stdout for name in PPOSettings.names())
+
+
+def test_train_gives_the_agent_of_the_library_and_goes_on_from_it(run):
+    line = "train --length 4 --d-model 8 --seed 3 --gamma 0.9 --reward shaped --steps 2k --snapshots 0 1k --out a/b"
+    status, out, _ = run(line)
+    assert (status, "accuracy" in out, list(si.load("a/b").snapshots)) == (0, True, [0, 1000])
+    assert run("train --from a/b --steps 4,096 --out c")[0] == 0
+    expected = si.train_agent(agent_architecture(4, 8), 4096, seed=3, gamma=0.9, reward="shaped")
+    np.testing.assert_equal(si.load("c").network.weights(), expected.network.weights())
+
+
+def test_train_does_not_overwrite_a_file_that_was_not_named(run):
+    assert run("train --length 3 --steps 1k --anneal-lr")[0] == 0
+    assert si.load("agent-length=3-d_model=32-steps=1000-seed=0-anneal_lr=True.safetensors").length == 3
+    assert "name it with --out" in run("train --length 3 --steps 1k --anneal-lr")[2]
+
+
+def test_evaluate(run):
+    assert json.loads(run("evaluate agent.safetensors --json")[1]) == si.evaluate(si.reference_agent(3)).to_dict()
+    assert run("evaluate agent.safetensors")[1].strip() == repr(si.evaluate(si.reference_agent(3)))
+
+
+@pytest.mark.parametrize(
+    "sequence", ["3,-1,2.5", "3 -1 2.5", "'[3, -1, 2.5]'", "[3, -1, 2.5]", "-- 3 \N{MINUS SIGN}1 2.5"]
+)
+def test_sort(run, sequence):
+    expected = "3 -1 2.5   swap 0 and 1\n-1 3 2.5   swap 1 and 2\n-1 2.5 3   sorted in 2 swaps\n"
+    assert run(f"sort agent.safetensors {sequence}") == (0, expected, "")
+
+
+def test_sort_takes_a_leading_minus_and_says_when_it_loops(run):
+    assert run("sort agent.safetensors -1,-2,5")[1].endswith("-2 -1 5   sorted in 1 swap\n")
+    random_agent(length=5).save("poor")
+    assert "not sorted: in a loop" in run("sort poor 5,4,3,2,1")[1]
+
+
+def test_sweep_report_and_explore(run, tmp_path):
+    status, out, errors = run("sweep --length 3 --d-model 4 8 --seeds 2 --steps 1k --set anneal_lr=no,yes runs")
+    assert (status, errors) == (0, "")
+    table = pd.read_csv("runs/results.csv")
+    assert len(table.groupby(["d_model", "seed", "anneal_lr"])) == len(table) == 8
+    assert f"{table.query('d_model == 8 and anneal_lr').order.mean():.4f}" in out
+    assert run("report runs")[:2] == (0, "Report: runs/report.html\n")
+    assert run(f"explore agent.safetensors runs/{table.path[0]} --out page.html")[0] == 0
+    assert table.path[0].removesuffix(".safetensors") in (tmp_path / "page.html").read_text()
+
+
+def test_a_sweep_with_a_failed_run_says_so_and_exits_with_1(run):
+    status, out, errors = run("sweep runs --length 3 --steps 4k --learning-rate 1e-3,1e30")
+    assert (status, "accuracy" in out) == (1, True)
+    assert errors.startswith("warning: 1 of 2 runs failed")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "No such command"),
+        ("train --d-modle 4", "--d-model"),
+        ("train --steps lots", "steps must be a whole number"),
+        ("train --steps -5", "steps must be"),
+        ("train --length 65", "from 2 to 64"),
+        ("train --d-model 4 8", "use sortinterp sweep"),
+        ("train --steps 100B --out .", "is a folder"),
+        ("train --steps 100B --out agent.safetensors/a", "is a file"),
+        ("train --length 3 --steps 4k --learning-rate 1e30", "diverged"),
+        ("train --from agent.safetensors --steps 1k --d-model 4", "keeps its shape"),
+        ("train --from agent.safetensors", "needs --steps"),
+        ("train --set gamma", "NAME=VALUE"),
+        ("evaluate", "MODEL"),
+        ("evaluate missing.safetensors", "there is no file"),
+        ("evaluate agent", "Did you mean 'agent.safetensors'"),
+        ("evaluate .", "is a folder"),
+        ("sort agent.safetensors 1,1,2", "twice"),
+        ("sort agent.safetensors 1,2", "3"),
+        ("sort agent.safetensors 1,b,2", "got 'b'"),
+        ("sort agent.safetensors 1,nan,2", "NaN"),
+        ("sweep", "name one folder"),
+        ("sweep runs --seeds 0", "--seed 0"),
+        ("sweep runs --seeds 2 --seed 1", "not both"),
+        ("sweep runs --seeds 1B", "limit is 100,000"),
+        ("sweep runs --workers many", "workers must be"),
+        ("sweep runs --set gama=1", "Did you mean 'gamma'"),
+        ("sweep runs --scheduler ''", "needs an address"),
+        ("report runs", "there is no folder"),
+        ("report .", "holds no sweep"),
+        ("reproduce widht", "Did you mean 'width'"),
+        ("explore agent.safetensors --out page.png", ".html"),
+    ],
+)
+def test_a_mistake_is_one_clear_line(run, tmp_path, line, message):
+    status, out, errors = run(line)
+    assert (status in (1, 2), out, errors.count("\n")) == (True, "", 1)
+    assert errors.startswith("error: ")
+    assert message in errors
+    assert [file.name for file in tmp_path.iterdir()] == ["agent.safetensors"]
+
+
+def test_a_scheduler_that_does_not_answer(run, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(studies, "_CONNECT_SECONDS", 0.2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        status, _, errors = run(f"sweep runs --scheduler 127.0.0.1:{deaf.getsockname()[1]}")
+    assert (status, errors.count("\n"), "no Dask scheduler answers" in errors) == (1, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"), [("--steps 1B", True), ("--steps 1M", False), ("--steps 1B --device cpu", False)]
+)
+def test_a_large_sweep_points_to_an_idle_gpu(run, monkeypatch, options, hint):
+    monkeypatch.setattr(studies, "_has_gpu", lambda: True)
+    assert ("--device cuda" in run(f"sweep agent.safetensors {options}")[2]) == hint  # refused before it trains

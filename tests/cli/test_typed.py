@@ -1,0 +1,92 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sortinterp import checks
+from sortinterp.cli import typed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("3,1,2", "3 1 2", "[3, 1, 2]", "(3,1,2,)", " 3;1;2\r\n", "3\t1\t2", "[3 1 2]", "'3,1,2'", "{3, 1, 2}"),
+        *("array([3, 1, 2])", "tensor([3., 1., 2.])", '["3", "1", "2"]', "[[3, 1, 2]]", "3 , 1 , 2", "+3 01 2e0"),
+        *("3\N{NO-BREAK SPACE}1\N{NO-BREAK SPACE}2", "\N{FULLWIDTH DIGIT THREE}\N{FULLWIDTH COMMA}1,2", "\ufeff3,1, 2"),
+    ],
+)
+def test_sequences(text):
+    assert typed.sequence(text) == [3, 1, 2]
+
+
+@given(st.lists(st.integers() | st.floats(allow_nan=False), min_size=1), st.sampled_from([",", " ", ", ", ";"]))
+def test_any_numbers_read_back(items, separator):
+    assert typed.sequence(separator.join(map(repr, items))) == typed.sequence(repr(items)) == items
+
+
+@pytest.mark.parametrize("text", ["1,5 2,5 0,5", "1,5;2,5", "1,000 2,000", "3,,2", ",3", "", "[]"])
+def test_an_unclear_sequence_is_refused(text):
+    with pytest.raises(ValueError, match=r"part of a number|is missing"):
+        typed.sequence(text)
+
+
+@pytest.mark.parametrize("text", ["1M", "1m", "1 M", "1e6", "1E+06", "1_000_000", "1,000,000", "1 000 000", "1000k"])
+def test_step_counts(text):
+    (listed,) = typed.values("steps", text)
+    assert checks.whole("steps", listed) == checks.whole("steps", typed.one_value("steps", text)) == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("d_model", "2,4,8", [2, 4, 8]),
+        ("d_model", "[2, 4,8]", [2, 4, 8]),
+        ("d_model", "2; 4; 8", [2, 4, 8]),
+        ("d_model", "64,128", [64, 128]),
+        ("d_model", "64 128", [64, 128]),
+        ("d_model", "1,024", [1024]),
+        ("length", "4-6,8", [4, 5, 6, 8]),
+        ("length", "4 \N{EN DASH} 6", [4, 5, 6]),
+        ("seed", "0,1", [0, 1]),
+        ("steps", "1M,2M", ["1M", "2M"]),
+        ("steps", "100,000, 2,000,000", [100_000, 2_000_000]),
+        ("snapshots", "0,100k", [0, "100k"]),
+        ("snapshots", "0,1000", [0, 1000]),
+        ("learning_rate", "1e-3,2.5e-4", [1e-3, 2.5e-4]),
+        ("l1", "0,1e-6", [0, 1e-6]),
+        ("ent_coef", "0,0.01", [0, 0.01]),
+        ("reward", "sparse,shaped", ["sparse", "shaped"]),
+        ("anneal_lr", "False,true", [False, True]),
+    ],
+)
+def test_lists(name, text, expected):
+    assert typed.values(name, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("steps", text) for text in ["1,5M", "250,500", "100,000,200,000", "250.000", "1,000 000"]),
+        *(("learning_rate", text) for text in ["0,001", "2,5e-4"]),
+        ("ent_coef", "0,5"),
+        ("seed", "9-0"),
+        ("seed", "0-99999999999"),
+        ("seed", ","),
+    ],
+)
+def test_an_unclear_value_is_refused(name, text):
+    with pytest.raises(ValueError, match=name):
+        typed.values(name, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("3", [0, 1, 2]), ("3,4", [3, 4]), ("3 4", [3, 4]), ("3..4", [3, 4]), ("[3]", [3]), ("3-3", [3])],
+)
+def test_a_lone_number_counts_seeds(text, expected):
+    assert list(typed.seeds(text)) == expected
+
+
+def test_numbers_after_an_option_join_it_and_the_folder_does_not():
+    words = ["sweep", "--d_model", "[2,", "4]", "--steps=1M", "2M", "--seed", "0", "2026_runs", "--out", "a_b=c"]
+    expected = ["sweep", "--d-model", "[2, 4]", "--steps=1M 2M", "--seed", "0", "2026_runs", "--out", "a_b=c"]
+    assert typed.with_lists_joined(words) == expected

@@ -1,0 +1,124 @@
+import json
+
+import pandas as pd
+import pytest
+
+import sortinterp as si
+from sortinterp import cli
+from sortinterp.studies import claims, statistics
+from sortinterp.workflows import catalogue
+from sortinterp.workflows.papers import width
+from sortinterp.workflows.shipping import ship
+from sortinterp.workflows.study import Pretrained, Study, Sweep
+from sortinterp.workflows.study_pages import study_page
+
+
+class Toy:
+    """A small study with a sweep, a job for each run and a custom model. It notes the work that it does."""
+
+    def __init__(self):
+        self.work, self.fail_at = [], None
+
+    def sweeps(self, quick):
+        return {
+            "agents": Sweep("agent", [{"length": 3, "d_model": 4, "steps": 1024, "seed": range(2 if quick else 3)}])
+        }
+
+    def job(self, path):
+        if path == self.fail_at:
+            raise OSError("the power failed")
+        self.work.append(path)
+        return [{"digits": "0012", "word": "None", "third": 1 / 3}]
+
+    def tabulate(self, work):
+        runs = work.runs["agents"]
+        jobs = work.jobs("notes", {path: lambda path=path: self.job(path) for path in runs.path}, threads=1)
+        _, path = work.model("hand built/3", lambda: self.work.append("model") or si.reference_agent(3))
+        return {"results": runs, "notes": jobs.assign(model=path)}
+
+    def claims(self, tables):
+        return [claims.number("Thirds", 0.33, statistics.mean(tables["notes"].third), "share")]
+
+    def pretrained(self, done):
+        return [Pretrained("toy-agent", "The first", si.load(done.folder / done.results.path[0]), done.results.path[0])]
+
+    def page(self, done):
+        return study_page(done, "Toy", "A toy.")
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    toy = Toy()
+    monkeypatch.setattr(width, "STUDY", Study(toy.sweeps, toy.tabulate, toy.claims, toy.page, toy.pretrained))
+    return toy
+
+
+def test_tables_come_back_as_they_were_made(toy, tmp_path):
+    done = si.reproduce("width", out=tmp_path)
+    assert done.tables["notes"].loc[0, ["digits", "word", "third"]].tolist() == ["0012", "None", pytest.approx(1 / 3)]
+    assert (done.claims.verdict.tolist(), len(done.results)) == (["Reproduced"], 3)
+    assert si.load(tmp_path / done.tables["notes"].model[0]).length == 3
+    assert "sortinterp reproduce width --out runs/width" in done.report.read_text()
+    assert str(tmp_path) not in "".join((tmp_path / name).read_text() for name in ("study.json", "results.csv"))
+
+
+def test_a_broken_run_resumes_and_does_no_work_twice(toy, tmp_path):
+    toy.fail_at = "agents/length=3-d_model=4-steps=1024-seed=1.safetensors"
+    with pytest.raises(OSError, match="power"):
+        si.reproduce("width", tmp_path, quick=True)
+    with pytest.raises(ValueError, match="unfinished"):
+        si.report(tmp_path)
+    toy.fail_at = None
+    assert "This is the quick run" in si.reproduce("width", tmp_path, quick=True).report.read_text()
+    full = si.reproduce("width", tmp_path)
+    assert sorted(toy.work) == sorted([*full.results.path, "model"])
+    assert "This is the quick run" not in full.report.read_text()
+    assert si.reproduce("width", tmp_path, workers=1).provenance == full.provenance
+
+
+def test_a_job_is_done_again_when_its_model_or_its_file_changes(toy, tmp_path):
+    si.reproduce("width", tmp_path)
+    first, second, _ = toy.work[:3]
+    si.sweep(tmp_path / "agents", length=3, d_model=4, steps=1024, seed=0, snapshots=[0])
+    next((tmp_path / "jobs" / "notes").glob("*seed=1*")).write_text('{"rows": [')
+    toy.work.clear()
+    si.reproduce("width", tmp_path)
+    assert toy.work == [first, second]
+
+
+def test_report_redraws_a_study_and_the_command_prints_its_verdicts(toy, tmp_path, capsys):
+    assert cli.run(["reproduce", "width", "--quick", "--out", str(tmp_path)]) == 0
+    assert "Reproduced      Thirds (paper 33.0%, ours 33.3%)" in capsys.readouterr().out
+    assert si.report(tmp_path, out=tmp_path / "again.html").read_text() == (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("results.csv", "mine", "did not write"),
+        ("sweep.json", "{}", "did not write"),
+        ("study.json", json.dumps({"format_version": 1, "study": "compiled"}), "holds the study 'compiled'"),
+        ("study.json", json.dumps({"format_version": 2}), "Upgrade"),
+    ],
+)
+def test_a_folder_in_other_use_is_left_alone(toy, tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises((ValueError, OSError), match=message):
+        si.reproduce("width", tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: content}
+
+
+def test_what_is_shipped_is_what_the_catalogue_gives(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalogue, "data_folder", lambda: tmp_path / "data")
+    si.reproduce("width", tmp_path / "run", quick=True)
+    with pytest.raises(ValueError, match="quick run"):
+        ship(tmp_path / "run", tmp_path / "data")
+    done = si.reproduce("width", tmp_path / "run")
+    si.reference_agent(3).save(tmp_path / "data" / "width" / "outdated.safetensors")
+    ship(done.folder, tmp_path / "data")
+
+    pd.testing.assert_frame_equal(si.results("width"), done.results)
+    assert si.results("width", table="claims").attrs["hardware"] == done.provenance["hardware"]
+    assert si.pretrained().name.tolist() == list(catalogue.pretrained_files()) == ["toy-agent"]
+    assert si.evaluate(si.load("toy-agent")).order == pytest.approx(done.results.order[0])
+    assert not si.load("toy-agent").training.state
