@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from sortinterp import checks
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import Agent
 from sortinterp.probes.alterations import Actions, Ranks, Rows, alterations
 from sortinterp.probes.controls import raw_orders
+from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.metrics import is_correct, orientation
 from sortinterp.probes.pairs import other_inputs
@@ -39,7 +40,7 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
     A path is removed by putting the mean embedding in its place. Each test acts on all heads and layers at once.
 
     Args:
-        agent: An agent, or a model that `Agent.from_model` takes.
+        agent: An agent, or a `HookedTransformer` of the shape of one.
         inputs: As in `evaluate`.
         seed: The seed of the donors and the shuffles.
 
@@ -57,7 +58,7 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
     """
     import pandas as pd
 
-    subject, generator = as_agent(agent), np.random.default_rng(checks.seed(seed))
+    subject, generator = probed_agent(agent), np.random.default_rng(checks.seed(seed))
     ranks = unsorted_starts(subject, inputs).ranks
     donors = other_inputs(subject.adapter, ranks, generator)
     choices = _choices(subject, ranks, donors, shuffles=generator.permuted(ranks, axis=1))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import Agent
+from sortinterp.probes.hooks import checked_logits, probed_agent
 from sortinterp.probes.metrics import inputs_last, is_correct
 from sortinterp.progress import progress_bar
 from sortinterp.tasks.permutations import MAX_LISTED_LENGTH, descents, permutation_chunks
@@ -42,14 +43,14 @@ def certify(agent: Any) -> Certificate:
     """Check an agent's swap on every unsorted permutation, up to length 10. Any hooks on the model act.
 
     Args:
-        agent: An agent, or a model that `Agent.from_model` takes.
+        agent: An agent, or a `HookedTransformer` of the shape of one.
 
     Example:
         >>> certificate = si.certify(si.reference_agent(length=6))
         >>> certificate.holds, certificate.checked
         (True, 719)
     """
-    subject = as_agent(agent)
+    subject = probed_agent(agent)
     if subject.length > MAX_LISTED_LENGTH:
         raise ValueError(
             f"certify runs every permutation, and its limit is length {MAX_LISTED_LENGTH}, but this agent has length "
@@ -63,7 +64,7 @@ def by_enumeration(agent: Agent) -> Certificate:
     policy, checked, margin = agent.policy(), 0, math.inf
     with progress_bar(math.factorial(agent.length) - 1, "certifying", "input", delay=2, leave=False) as bar:
         for ranks in permutation_chunks(agent.length):
-            logits = policy(ranks)
+            logits = checked_logits(policy(ranks))
             errors = np.flatnonzero(~is_correct(ranks, logits.argmax(axis=1)))
             seen = int(errors[0]) + 1 if len(errors) else len(ranks)
             checked, margin = checked + seen, min(margin, float(margins(ranks[:seen], logits[:seen]).min()))

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import Agent
 from sortinterp.probes import metrics
+from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
 from sortinterp.probes.loops import Loop, Ranks, find_loops
 from sortinterp.probes.reading import read
@@ -83,7 +84,7 @@ def failures(agent: Any, inputs: Any = None) -> Failures:
     """Find the inputs on which an agent swaps a pair that is in order, and the loops that keep it from sorting.
 
     Args:
-        agent: An agent, or a model that `Agent.from_model` takes.
+        agent: An agent, or a `HookedTransformer` of the shape of one.
         inputs: As in `evaluate`.
 
     Example:
@@ -95,7 +96,7 @@ def failures(agent: Any, inputs: Any = None) -> Failures:
     """
     import pandas as pd
 
-    subject = as_agent(agent)
+    subject = probed_agent(agent)
     starts = unsorted_starts(subject, inputs)
     count = len(starts.ranks)
     actions, raw_order = _choices(subject, starts.ranks)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.network import check_finite
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 
@@ -24,6 +25,23 @@ def probed(model: Any) -> AdaptedModel:
     subject = adapted(model)
     check_finite(subject.network.weights())
     return subject
+
+
+def probed_agent(model: Any) -> Agent:
+    """`model` as an agent. One that outputs a sequence is refused: its last output would pass for a swap."""
+    if isinstance(model, AdaptedModel) and not isinstance(model, Agent):
+        raise ValueError(
+            f"this probe needs an agent, which chooses swaps, but got a {type(model).__name__}. To score that, use "
+            "sortinterp.evaluate. If it is a compiled swap policy, pass it to sortinterp.Agent.from_model first."
+        )
+    return as_agent(model)
+
+
+def checked_logits(logits: np.ndarray) -> np.ndarray:
+    """`logits`, unless they hold NaN, which `argmax` would take for a choice."""
+    if np.isnan(logits).any():
+        raise ValueError("the model's output holds NaN. Check its hooks, and the size of its weights.")
+    return logits
 
 
 @contextmanager

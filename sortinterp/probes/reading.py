@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel, chunks
-from sortinterp.probes.hooks import as_array, input_chunks, probed, run
+from sortinterp.probes.hooks import as_array, checked_logits, input_chunks, probed, run
 
 FOLDED_CHUNK_FLOATS = 2**16  # small enough for the processor's cache
 
@@ -64,4 +64,4 @@ def read_hooked(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]) 
             all_scores.append(as_array(scores[:, :, -1]))
             all_patterns.append(as_array(pattern[:, :, -1]))
             all_patterns[-1][unedited] = softmax(all_scores[-1][unedited])
-        yield Reading(rows, as_array(logits[:, -1]), np.hstack(all_scores), np.hstack(all_patterns))
+        yield Reading(rows, checked_logits(as_array(logits[:, -1])), np.hstack(all_scores), np.hstack(all_patterns))
