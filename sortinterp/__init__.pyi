@@ -11,6 +11,7 @@ from .probes.causal import causal_tests as causal_tests
 from .probes.certificates import certify as certify
 from .probes.circuit_tables import circuits as circuits
 from .probes.comparison import compare as compare
+from .probes.entropy import attention_entropy as attention_entropy
 from .probes.evaluation import evaluate as evaluate
 from .probes.evaluation import evaluate_inputs as evaluate_inputs
 from .probes.failure_analysis import failures as failures
@@ -18,10 +19,14 @@ from .probes.interventions import intervene as intervene
 from .probes.lens import logit_attribution as logit_attribution
 from .probes.lens import logit_lens as logit_lens
 from .probes.linear import linear_probe as linear_probe
+from .probes.llc import calibrate_llc as calibrate_llc
 from .probes.llc import estimate_llc as estimate_llc
+from .probes.llc import llc_over_training as llc_over_training
 from .probes.pairs import make_pairs as make_pairs
 from .probes.patching import ablate as ablate
 from .probes.patching import patch as patch
+from .probes.sparsity import residual_sparsity as residual_sparsity
+from .probes.truncation import low_rank as low_rank
 from .rasp.tracr_import import from_tracr as from_tracr
 from .studies.sweeping import sweep as sweep
 from .tasks.permutations import permutations as permutations

@@ -56,6 +56,7 @@ class Agent(TrainedModel):
     """
 
     kind = "agent"
+    source: AdaptedModel | None = None  # the compiled policy that this agent was made from, if any
 
     def __init__(
         self,
@@ -90,8 +91,12 @@ class Agent(TrainedModel):
                 )
             if length is not None and checked_length(length) != items:
                 raise ValueError(f"this model sorts {items} items, not {length}. Leave length out.")
-            return cls(source.network, adapter)
-        return cls(source.network, _policy_adapter(source.adapter, length))
+            agent = cls(source.network, adapter)
+            agent.source = getattr(source, "source", None)
+        else:
+            agent = cls(source.network, _policy_adapter(source.adapter, length))
+            agent.source = source
+        return agent
 
     @property
     def length(self) -> int:
