@@ -150,15 +150,15 @@ def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
     tokens = adapter.encode(inputs)
     items, outputs = slice(len(adapter.prefix), None), adapter.output_slice(tokens.shape[1])
     later = [site for site in ("resid_mid", "resid_post") if site in sites_of(shape)]
-    stages = {(layer, site): f"blocks.{layer}.hook_{site}" for layer in range(shape.n_layers) for site in later}
-    stages = {(0, "resid_pre"): "blocks.0.hook_resid_pre"} | stages
+    places: list[tuple[int, str]] = [(0, "resid_pre"), *itertools.product(range(shape.n_layers), later)]
+    stages = {(layer, site): f"blocks.{layer}.hook_{site}" for layer, site in places}
     patterns = [f"blocks.{layer}.attn.hook_pattern" for layer in range(shape.n_layers)]
     floats = tokens[:, outputs].size * (3 * len(stages) * shape.d_model + len(heads) * tokens.shape[1])
     check_size(f"the activations of {len(tokens):,} inputs", 4 * floats, "Pass a smaller samples=.", 2e9)
     parts: dict[Any, list[np.ndarray]] = {}
     for rows in input_chunks(model, tokens):
         kept = run(model, tokens[rows], [*stages.values(), *patterns])[1]
-        wanted = {stage: kept[name][:, outputs].flatten(0, 1) for stage, name in stages.items()}
+        wanted: dict[Any, Any] = {stage: kept[name][:, outputs].flatten(0, 1) for stage, name in stages.items()}
         wanted |= {(layer, head): kept[patterns[layer]][:, head, outputs, items] for layer, head in heads}
         wanted[-1, "final"] = kept[f"blocks.{shape.n_layers - 1}.hook_resid_post"][:, items]
         for key, tensor in wanted.items():

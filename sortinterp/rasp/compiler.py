@@ -11,13 +11,14 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.network import Network
 from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel
 from sortinterp.rasp.graph import Names, operations_of, walk
+from sortinterp.rasp.interpreter import Column
 from sortinterp.rasp.language import RASPExpr, SOp, Tokens, Value, checked
 from sortinterp.rasp.layout import architecture_of, assign_layers, lay_out, placed
 from sortinterp.rasp.lowering import lower
 from sortinterp.rasp.neurons import as_number
 from sortinterp.rasp.plan import MAX_VALUES, check_size
 from sortinterp.rasp.selectors import Aggregate
-from sortinterp.rasp.self_check import Inexact, Subject, check_weights_against_program
+from sortinterp.rasp.self_check import Inexact, Subject, check_weights_against_program, meaning_of
 from sortinterp.rasp.values import in_order, is_number, plain
 from sortinterp.rasp.weights import build_weights
 
@@ -63,13 +64,16 @@ def compile(
     names = Names(steps)
     distinct = checks.flag("distinct", distinct) or _needs_distinct_tokens(steps)
 
+    # A program that fails on a single item is refused now, with the interpreter's reason.
+    meaning_of(steps, names, Column(np.arange(len(values))[:, None], values), causal=False)
+
     plan = lower(steps, names, values, max_length)
     layout = lay_out(plan, assign_layers(plan))
     output = plan.by_step[id(program)]
     adapter = _adapter(values, max_length, None if program.is_numerical else output.known_values, distinct)
     architecture = architecture_of(plan, layout, len(adapter.columns), checks.flag("causal", causal))
     operations = placed(operations_of(steps, names), layout)
-    unembedding = as_number(output) if program.is_numerical else np.eye(output.width)
+    unembedding = as_number(output) if program.is_numerical else np.eye(output.width, dtype=np.float32)
 
     def built(dtype: type) -> CompiledModel:
         weights = build_weights(plan, layout, architecture, output, unembedding, dtype)

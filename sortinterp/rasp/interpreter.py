@@ -104,7 +104,9 @@ def _average(step: Aggregate, selected: Matrix, source: Column) -> Column:
     return _coded([*map(tidy, means.tolist()), plain(step.default)], np.where(counts > 0, codes, len(means)))
 
 
-def _check_promises(step: Aggregate, selected: Matrix, keys: Column | None) -> None:
+def _check_promises(step: Aggregate, selected: Matrix, keys: Column | None, masked: bool) -> None:
+    if step.rearranges and masked:
+        raise _Fault(0, "every position needs to see the whole input. Leave causal=False.")
     if keys is not None:
         places: dict[Value, int] = {}
         equal = np.array([places.setdefault(value, len(places)) for value in keys.values])[keys.codes]
@@ -114,7 +116,7 @@ def _check_promises(step: Aggregate, selected: Matrix, keys: Column | None) -> N
             raise _Fault(row, f"it takes distinct values, but {value!r} is repeated. For repeats, use rasp.sort().")
     if step.rearranges and (empty := ~selected.any(axis=2)).any():
         row, query = np.argwhere(empty)[0]
-        raise _Fault(row, f"no item goes to position {query}. It needs to see the whole input, and keys that order.")
+        raise _Fault(row, f"no item goes to position {query}. Its keys must have an order, and not be None.")
 
 
 def _step(step: RASPExpr, known: dict[int, Any], inputs: Column, mask: np.ndarray) -> Any:
@@ -141,7 +143,7 @@ def _step(step: RASPExpr, known: dict[int, Any], inputs: Column, mask: np.ndarra
         case SelectorWidth():
             return Column(given[0].sum(axis=2), range(length + 1))
         case Aggregate():
-            _check_promises(step, given[0], known.get(id(step.distinct_keys)))
+            _check_promises(step, given[0], known.get(id(step.distinct_keys)), masked=not mask.all())
             return (_average if step.is_numerical else _gather)(step, *given)
     raise TypeError(f"{type(step).__name__} is not an operation of RASP.")
 

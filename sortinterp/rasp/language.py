@@ -122,6 +122,20 @@ class Indices(SOp):
 tokens, indices = Tokens(), Indices()
 
 
+class _Chain(tuple[Callable[[Value], Value], ...]):
+    """Functions applied in turn, until one gives None."""
+
+    @classmethod
+    def of(cls, first: Callable[[Value], Value], then: Callable[[Value], Value]) -> _Chain:
+        return cls((*first, then) if isinstance(first, _Chain) else (first, then))
+
+    def __call__(self, value: Value) -> Value:
+        for function in self:
+            if value is not None:
+                value = function(value)
+        return value
+
+
 class Map(SOp):
     """`f` of each value of `inner`; None stays None. With `simplify`, an unnamed inner `Map` is merged into this one.
 
@@ -137,8 +151,7 @@ class Map(SOp):
     def __init__(self, f: Callable[[Value], Value], inner: SOp, simplify: bool = True) -> None:
         self.f, self.inner = checked_function("Map's f", f), checked(SOp, "Map's input", inner)
         if simplify and type(inner) is Map and inner.given_name is None and not inner.is_numerical:
-            first = inner.f
-            self.f, self.inner = lambda x: None if (y := first(x)) is None else f(y), inner.inner
+            self.f, self.inner = _Chain.of(inner.f, f), inner.inner
         self.children = (self.inner,)
 
 

@@ -60,7 +60,7 @@ def lay_out(plan: Plan, layers: list[Layer]) -> Layout:
 def key_classes(match: Match) -> tuple[Bool[np.ndarray, "query class"], Bool[np.ndarray, "key class"]]:
     """Keys that the same queries reject share a head dimension: those queries, and those keys, for each."""
     rejected, classes = np.unique(~match.table, axis=1, return_inverse=True)
-    (used,) = rejected.any(axis=0).nonzero()
+    used = np.flatnonzero(rejected.any(axis=0))
     return rejected[:, used], classes.reshape(-1, 1) == used
 
 

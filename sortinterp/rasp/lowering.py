@@ -8,7 +8,18 @@ import numpy as np
 from sortinterp.rasp import neurons, value_sets
 from sortinterp.rasp.graph import Names
 from sortinterp.rasp.language import Indices, LinearSequenceMap, Map, RASPExpr, SequenceMap, Tokens, Value
-from sortinterp.rasp.plan import MAX_TABLE, MAX_VALUES, CompileError, Head, Match, Neurons, Plan, Variable, check_size
+from sortinterp.rasp.plan import (
+    MAX_PARAMETERS,
+    MAX_TABLE,
+    MAX_VALUES,
+    CompileError,
+    Head,
+    Match,
+    Neurons,
+    Plan,
+    Variable,
+    check_size,
+)
 from sortinterp.rasp.selectors import Aggregate, Select, Selector, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
 from sortinterp.rasp.values import is_number, plain
 
@@ -25,6 +36,7 @@ def lower(steps: list[RASPExpr], names: Names, vocab: tuple[Value, ...], max_len
 class _Lowering:
     def __init__(self, plan: Plan, names: Names, needing_values: set[int]) -> None:
         self.plan, self.names, self.needing_values = plan, names, needing_values
+        self.width, self.units = plan.tokens.width + plan.indices.width, 0  # so far, to stop a large program early
         self.one_hot = functools.cache(self._one_hot)
         self.joined = functools.cache(self._joined)
         self.matches = functools.cache(self._matches)
@@ -53,6 +65,9 @@ class _Lowering:
 
     def _add(self, part: Head | Neurons) -> Variable:
         self.plan.parts.append(part)
+        self.width += part.output.width
+        self.units += len(part.bias) if isinstance(part, Neurons) else 2 * part.output.width
+        check_size("the model's parameters", 2 * self.units * self.width, MAX_PARAMETERS)
         return part.output
 
     def _new(self, name: str, numerical: bool, results: Sequence[Value]) -> Variable:
@@ -103,6 +118,7 @@ class _Lowering:
         source, matches = self.one_hot(source), self.matches(step.selector, False)
         defaults = self._defaults(step, matches)
         output = self._new(self.names[step], False, [*source.known_values, *defaults])
+        neurons.check_weights_size(output, 2 * output.width, source.width)
         output.at_bos = neurons.encoded(output, defaults)[0] if defaults else None
         return self._add(Head(output, matches, source, neurons.encoded(output, source.known_values)))
 

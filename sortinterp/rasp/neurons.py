@@ -29,6 +29,11 @@ def as_number(variable: Variable) -> Float[np.ndarray, "dimension 1"]:
     return np.ones((1, 1)) if variable.numerical else np.nan_to_num(as_numbers(variable.known_values))[:, None]
 
 
+def check_weights_size(output: Variable, units: int, input_width: int) -> None:
+    """Refuse, before its tables are made, a part whose neurons or head dimensions alone would pass the limit."""
+    check_size(f"the weights of {output.name!r}", 2 * units * (input_width + output.width), MAX_PARAMETERS)
+
+
 def _groups(results: Sequence[Value]) -> dict[Value, list[int]]:
     """The places at which each result occurs."""
     groups: dict[Value, list[int]] = {}
@@ -48,6 +53,7 @@ def _indicators(width: int, groups: Sequence[Sequence[int]]) -> Float[np.ndarray
 def look_up(output: Variable, source: Variable, results: Sequence[Value]) -> Neurons:
     """A neuron for each result, which fires when `source` has any value that gives it."""
     groups = _groups(results)
+    check_weights_size(output, len(groups), source.width)
     reads = _indicators(source.width, list(groups.values()))
     return Neurons(output, [(source, reads)], np.zeros(len(groups)), encoded(output, list(groups)))
 
@@ -55,8 +61,7 @@ def look_up(output: Variable, source: Variable, results: Sequence[Value]) -> Neu
 def look_up_pair(output: Variable, first: Variable, second: Variable, results: Sequence[Sequence[Value]]) -> Neurons:
     """For each value of `first`, a neuron for each result: relu(x + y - 1) is x and y."""
     cells = [(row, *group) for row, each in enumerate(results) for group in _groups(each).items()]
-    size = 2 * len(cells) * (first.width + second.width + output.width)
-    check_size(f"the weights of {output.name!r}", size, MAX_PARAMETERS)
+    check_weights_size(output, len(cells), first.width + second.width)
     reads = [
         (first, _indicators(first.width, [[row] for row, _, _ in cells])),
         (second, _indicators(second.width, [places for _, _, places in cells])),
@@ -78,10 +83,11 @@ def staircase(output: Variable, source: Variable, levels: Sequence[float], resul
     nothing in the subtraction however steep the step is.
     """
     order = [place for place in np.argsort(levels) if results[place] is not UNDEFINED]
+    check_weights_size(output, 2 * output.width, 1)
     ascending = np.array(levels, float)[order]
     heights = encoded(output, [results[place] for place in order])
     rises = np.diff(heights, axis=0)
-    (steps,) = rises.any(axis=1).nonzero()
+    steps = np.flatnonzero(rises.any(axis=1))
     low, high = ascending[steps], ascending[steps + 1]
     if (close := high - low < 1e-11 * np.abs(ascending).max()).any():
         raise CompileError(

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -110,7 +110,7 @@ def _nearest(variable: Variable, values: Sequence[Value]) -> list[Value]:
 def _compare(variable: Variable, held: Float[np.ndarray, "batch length width"], truth: Column, inputs: Column) -> None:
     values = list(truth.values) if variable.numerical else _nearest(variable, truth.values)
     table = encoded(variable, values)
-    fits = np.array([is_number(value) for value in values]) if variable.numerical else table.any(axis=1)
+    fits = np.array([is_number(value) for value in values] if variable.numerical else table.any(axis=1))
     if variable.numerical and (unfit := ~fits[truth.codes]).any():
         row, position = np.argwhere(unfit)[0]
         raise CompileError(
@@ -129,6 +129,14 @@ def _compare(variable: Variable, held: Float[np.ndarray, "batch length width"], 
         )
 
 
+def meaning_of(steps: list[RASPExpr], names: Names, inputs: Column, *, causal: bool) -> dict[int, Any]:
+    """What the interpreter gives. A program that has no value on one of the inputs cannot be compiled."""
+    try:
+        return interpret(steps, names, inputs, causal=causal)
+    except ValueError as error:
+        raise CompileError(str(error)) from error.__cause__
+
+
 def _pieces(architecture: Architecture, batches: list[Inputs]) -> Iterator[Inputs]:
     for batch in batches:
         yield from (batch[rows] for rows in chunks(len(batch), architecture.activation_floats(batch.shape[1] + 1)))
@@ -144,10 +152,7 @@ def check_weights_against_program(
     output = Variable(names[program], program.is_numerical, adapter.output_values)
     for codes in _pieces(architecture, batches):
         inputs = Column(codes, adapter.vocab)
-        try:
-            truth = interpret(steps, names, inputs, causal=architecture.attention_dir == "causal")
-        except ValueError as error:
-            raise CompileError(str(error)) from error.__cause__
+        truth = meaning_of(steps, names, inputs, causal=architecture.attention_dir == "causal")
         stream, logits = forward(architecture, weights, adapter.tokens(codes))
         for step, variable in plan.by_step.items():
             _compare(variable, stream[:, 1:, layout.dimensions[variable]], truth[step], inputs)

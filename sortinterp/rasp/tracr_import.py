@@ -123,7 +123,8 @@ def _adapter(model: Any, architecture: Architecture, directions: list[Any], cate
     special = (encoder.bos_token, encoder.pad_token)
     tokens = {plain(value): int(token) for value, token in encoder.encoding_map.items() if value not in special}
     prefix = () if encoder.bos_token is None else (int(encoder.encoding_map[encoder.bos_token]),)
-    decoded = {int(column): value for value, column in (getattr(model.output_encoder, "encoding_map", 0) or {}).items()}
+    columns = getattr(model.output_encoder, "encoding_map", None) or {}
+    decoded = {int(column): value for value, column in columns.items()}
     outputs = tuple(plain(decoded.get(column, direction.value)) for column, direction in enumerate(directions))
     return Adapter(
         vocab=tuple(tokens),
@@ -173,15 +174,16 @@ def _located(name: str, owners: np.ndarray, weights: Weights, layers: int, speci
     """The first head or neurons that write the operation's dimensions, and what those read."""
     mine = owners == name
 
-    def inputs(reads: np.ndarray) -> tuple[str, ...]:
+    def inputs(matrix: np.ndarray) -> tuple[str, ...]:
+        reads = matrix.any(axis=1)
         return tuple(dict.fromkeys(np.delete(owners, special)[np.delete(reads & ~mine, special)]))
 
     for layer in range(layers):
         attention, mlp = f"blocks.{layer}.attn.W_", f"blocks.{layer}.mlp.W_"
         if heads := np.flatnonzero(weights[attention + "O"][:, :, mine].any(axis=(1, 2))).tolist():
-            reads = np.hstack([weights[attention + letter][heads[0]] for letter in "QKV"]).any(axis=1)
+            reads = np.hstack([weights[attention + letter][heads[0]] for letter in "QKV"])
             return Operation(name, "attention", inputs(reads), layer=layer, head=heads[0])
         if neurons := np.flatnonzero(weights[mlp + "out"][:, mine].any(axis=1)).tolist():
-            reads = weights[mlp + "in"][:, neurons].any(axis=1)
+            reads = weights[mlp + "in"][:, neurons]
             return Operation(name, "mlp", inputs(reads), layer=layer, neurons=tuple(neurons))
     return Operation(name, name)

@@ -21,9 +21,9 @@ def build_weights(
     dtype: type,
 ) -> Weights:
     weights: Weights = {name: np.zeros(shape, dtype) for name, shape in architecture.parameter_shapes().items()}
-    weights["embed.W_E"][:-1, layout.dimensions[plan.tokens]] = np.eye(plan.tokens.width)
+    np.fill_diagonal(weights["embed.W_E"][:-1, layout.dimensions[plan.tokens]], 1)
     weights["embed.W_E"][-1, layout.bos] = 1
-    weights["pos_embed.W_pos"][1:, layout.dimensions[plan.indices]] = np.eye(plan.indices.width)
+    np.fill_diagonal(weights["pos_embed.W_pos"][1:, layout.dimensions[plan.indices]], 1)
     for number, layer in enumerate(layout.layers):
         block = {name.rpartition(".")[2]: w for name, w in weights.items() if name.startswith(f"blocks.{number}.")}
         for place, head in enumerate(layer.heads):
@@ -65,7 +65,7 @@ def _write_values(layout: Layout, head: Head, w_v: np.ndarray, w_o: np.ndarray) 
         _read(layout, w_v[:, :width], head.source, head.copy)
     if head.output.at_bos is not None:
         w_v[layout.bos, :width] += head.output.at_bos
-    w_o[:width, layout.dimensions[head.output]] = np.eye(width)
+    np.fill_diagonal(w_o[:width, layout.dimensions[head.output]], 1)
 
 
 def _write_neurons(layout: Layout, group: Neurons, w_in: np.ndarray, b_in: np.ndarray, w_out: np.ndarray) -> None:

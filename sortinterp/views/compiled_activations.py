@@ -65,7 +65,7 @@ def residual_stream(model: Any, sequence: Any, *, layer: int | None = None) -> F
         sizes = {name: float(np.abs(values).max()) or 1.0 for name, values in panels.items()}
         scaled = {f"{name} (max {sizes[name]:.3g})": values / sizes[name] for name, values in panels.items()}
         return _plain("Residual stream", scaled, tokens, "dimension", "share of the panel's largest size", subtitle)
-    before = [None, *panels.values()]
+    before = [np.zeros(0), *panels.values()]
     changed = {
         name: now for (name, now), last in zip(panels.items(), before, strict=False) if not np.array_equal(now, last)
     }

@@ -93,7 +93,8 @@ def _across(boxes: list[Node], edges: list[tuple[Node, Node]]) -> dict[Node, flo
     across = dict.fromkeys(nodes, 0.5)
     for order, neighbours in [(rows, above), (rows[::-1], below)] * 3 + [(rows, above)]:
         for row in order:
-            row.sort(key=lambda node, near=neighbours: np.mean([across[other] for other in near[node] or [node]]))
+            pull = {node: float(np.mean([across[other] for other in neighbours[node] or [node]])) for node in row}
+            row.sort(key=pull.__getitem__)
             widths = np.array([1.0 if node in boxes else 0.35 for node in row])
             centres = (widths.cumsum() - widths / 2 - widths.sum() / 2) / max(widths.sum(), 4) + 0.5
             across.update(zip(row, centres.tolist(), strict=True))
