@@ -127,8 +127,8 @@ def calibrate_llc(
     """
     import pandas as pd
 
-    steps = [checks.real("step_size", size, 0, above=True) for size in _listed("step_size", step_size)]
-    pulls = [checks.real("localization", pull, 0) for pull in _listed("localization", localization)]
+    steps = [checks.real("step_size", size, 0, above=True) for size in listed("step_size", step_size)]
+    pulls = [checks.real("localization", pull, 0) for pull in listed("localization", localization)]
     grid, rows = list(itertools.product(dict.fromkeys(steps), dict.fromkeys(pulls))), []
     with progress_bar(len(grid), "calibrating", "estimate", progress) as bar:
         for size, pull in grid:
@@ -137,11 +137,12 @@ def calibrate_llc(
     return pd.DataFrame(rows)
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def listed(name: str, values: Any) -> list[Any]:
+    """One value or many, as a list."""
     is_many = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1)
-    if not (listed := list(values) if is_many else [values]):
+    if not (found := list(values) if is_many else [values]):
         raise ValueError(f"{name} is empty. Give at least one value.")
-    return listed
+    return found
 
 
 def llc_over_training(model: Any, *, progress: bool | None = None, **settings: Any) -> pd.DataFrame:

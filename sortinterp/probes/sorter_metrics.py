@@ -11,14 +11,14 @@ from jaxtyping import Int, Shaped
 
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 from sortinterp.probes.inputs import as_tuples
-from sortinterp.probes.sorter_inputs import drawn, task_of
 from sortinterp.tasks.sequences import as_batch
-from sortinterp.tasks.supervised import BENCHMARKS, benchmarks
+from sortinterp.tasks.supervised import BENCHMARKS, SortingTask, benchmarks
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SAMPLES = 10_000
+_SEED = 0x1D5  # any fixed number: every model is scored on the same inputs
 _MEANINGS = {
     "token_accuracy": "positions that are right",
     "sequence_accuracy": "outputs that are wholly right",
@@ -90,12 +90,15 @@ class Judge:
                 "this model does not output one of its input values at each position, so it cannot be scored as a "
                 "sort. For a swap policy, use sortinterp.Agent.from_model first."
             )
-        self.task = task_of(self.model, len(shared))
+        length = min(adapter.max_length, len(shared)) if adapter.distinct else adapter.max_length
+        self.task = SortingTask(length, len(shared), adapter.distinct)
         self._sortable = np.fromiter(sorted(shared), object)
         self._ranks = {value: rank for rank, value in enumerate(sorted({*adapter.vocab, *adapter.output_values}))}
 
     def standard_inputs(self, *, unique: bool = False) -> Shaped[np.ndarray, "batch length"]:
-        return self._sortable[drawn(dataclasses.replace(self.task, unique=unique or self.task.unique), SAMPLES)]
+        task = dataclasses.replace(self.task, unique=unique or self.task.unique)
+        indices = task.every_input() if task.size <= SAMPLES else task.sample(np.random.default_rng(_SEED), SAMPLES)
+        return self._sortable[indices]
 
     def inputs(self, given: Any) -> Shaped[np.ndarray, "batch length"]:
         return self.standard_inputs() if given is None else as_batch(given).values

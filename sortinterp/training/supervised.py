@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import numpy as np
 from sortinterp import checks
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Network, check_finite
-from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture
+from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture, sorter_config
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
 from sortinterp.training.devices import checked_device
@@ -62,6 +63,8 @@ def train_sorter(
         >>> sorter([2, 3, 1]), list(sorter.snapshots)
         ([1, 2, 3], [10])
     """
+    if misplaced := [name for name in settings if name in inspect.signature(sorter_config).parameters]:
+        raise ValueError(f"{misplaced[0]} is part of the model's shape. Pass it to sortinterp.sorter_config.")
     checks.known_settings(settings, SorterSettings.names())
     seed = None if seed is None else checks.seed(seed)
     if isinstance(config, Sorter):
@@ -110,7 +113,7 @@ def _continued(sorter: Sorter, seed: int | None, changes: dict[str, Any]) -> Sor
     if record.steps and not record.state:
         raise ValueError(
             "this sorter holds no optimiser state, as snapshots and pretrained sorters do not, so its training cannot "
-            f"go on. Train afresh with seed={record.seed} and its settings, which repeats its first {record.steps:,} steps."
+            f"go on. Train afresh with seed={record.seed} and the settings in sorter.training.settings."
         )
     old, new = SorterSettings(**record.settings), SorterSettings(**record.settings | changes)
     for name in ("unique", "one_hot_positions", "values"):
@@ -146,9 +149,7 @@ def train_from(
         if step in snapshots:
             kept[step] = Network(architecture, trainer.weights())
         if step < steps:
-            # A generator for each step lets a run go on from its step count alone.
-            generator = np.random.default_rng(np.random.SeedSequence([_BATCHES, record.seed or 0], spawn_key=[step]))
-            trainer.update(step, trainer.task.training_batch(generator, settings.batch_size))
+            trainer.update(step, trainer.task.training_batch(step_generator(record.seed, step), settings.batch_size))
             if on_steps is not None:
                 on_steps(1)
 
@@ -160,6 +161,11 @@ def train_from(
     taken = {step: Sorter(network, start.adapter, record.until(step)) for step, network in kept.items()}
     sorter.snapshots = dict(sorted((start.snapshots | taken).items()))
     return sorter
+
+
+def step_generator(seed: int | None, step: int) -> np.random.Generator:
+    """The source of one step's batch. With one for each step, a run can go on from its step count alone."""
+    return np.random.default_rng(np.random.SeedSequence([_BATCHES, seed or 0], spawn_key=[step]))
 
 
 def _measured(trainer: Trainer, step: int) -> dict[str, float]:

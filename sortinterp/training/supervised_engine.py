@@ -46,6 +46,7 @@ def hoyer(vectors: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch"]:
 class Trainer:
     """A sorter's weights as one vector, with AdamW's moments."""
 
+    @torch.inference_mode(False)
     def __init__(
         self, network: Network, settings: SorterSettings, state: Mapping[str, np.ndarray], device: str
     ) -> None:
@@ -66,6 +67,7 @@ class Trainer:
         fixed = {name: torch.from_numpy(array).to(self.device)[None] for name, array in self._fixed.items()}
         return self._forward(self._layout.split(self._flat[None]) | fixed, tokens)
 
+    @torch.inference_mode(False)
     def update(self, step: int, batch: Int[np.ndarray, "batch length"]) -> None:
         """Take the optimiser step that follows `step` earlier ones."""
         tokens, settings = torch.from_numpy(batch).to(self.device), self.settings

@@ -1,0 +1,152 @@
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import sortinterp as si
+from sortinterp.training.supervised import step_generator
+from sortinterp.training.supervised_engine import hoyer
+from tests.sorter_helpers import TINY, trained_sorter
+
+
+def train(steps, start=TINY, **settings):
+    return si.train_sorter(start, steps, **{"batch_size": 16} | settings)
+
+
+def plain_training(start, steps, l1, max_grad_norm):
+    """The same training, written out with autograd through HookedTransformer and torch's own optimiser."""
+    model = start.model
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(steps):
+        tokens, sizes = torch.tensor(start.task.training_batch(step_generator(0, step), 16)), []
+        hook = (
+            lambda name: name.endswith("resid_post"),
+            lambda value, hook, seen=sizes: seen.append(value.abs().sum()),
+        )
+        logits = model.run_with_hooks(tokens, fwd_hooks=[hook])
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.sort().values.flatten())
+        optimiser.zero_grad()
+        (loss + l1 * sum(sizes)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or torch.inf)
+        optimiser.step()
+    return start.network.weights()
+
+
+@pytest.mark.parametrize(
+    ("l1", "max_grad_norm", "norm"), [(0, None, None), (1e-3, None, None), (1e-3, 0.1, None), (1e-3, 10, "LN")]
+)
+def test_training_equals_adamw_through_hooked_transformer(l1, max_grad_norm, norm):
+    architecture = dataclasses.replace(TINY, normalization_type=norm)
+    sorter = train(8, architecture, l1=l1, max_grad_norm=max_grad_norm, snapshots=[0])
+    ours = sorter.network.weights()
+    for name, expected in plain_training(sorter.snapshots[0], 8, l1, max_grad_norm).items():
+        if not name.endswith("b_K"):  # its true gradient is zero, and Adam magnifies the rounding
+            np.testing.assert_allclose(ours[name], expected, atol=2e-6, err_msg=name)
+
+
+def test_the_penalty_shrinks_the_residual_stream():
+    plain, penalised = (train(60, l1=l1, measure_every=60).history.iloc[-1] for l1 in (0, 1e-3))
+    assert penalised.residual_size < plain.residual_size / 2
+    assert plain.penalty == 0
+    assert penalised.penalty == pytest.approx(1e-3 * penalised.residual_size * 2 * 16 * 4 * 16)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_hoyer_sparsity_ignores_scale(scale):
+    vectors = scale * torch.tensor([[1.0, -1, 1, 1], [0, 0, -3, 0], [1, 1, 0, 0], [0, 0, 0, 0]])
+    assert hoyer(vectors).tolist() == pytest.approx([0, 1, 2 - 2**0.5, 1])
+
+
+def test_the_history_is_that_of_the_probes_on_the_held_out_inputs():
+    sorter = trained_sorter()
+    early, held_out = sorter.snapshots[50], sorter.task.held_out()
+    row = sorter.history.set_index("step").loc[50]
+    expected = si.evaluate(early, held_out).to_dict() | si.residual_sparsity(early, held_out).mean().to_dict()
+    logits, targets = torch.tensor(early.logits(held_out)), torch.tensor(np.sort(held_out))
+    expected |= {"loss": torch.nn.functional.cross_entropy(logits.mT, targets).item(), "penalty": 0}
+    assert row.to_dict() == pytest.approx({name: expected[name] for name in row.index}, abs=1e-5)
+    assert early.history.step.tolist() == [0, 50]
+
+
+def test_a_run_goes_on_exactly_from_a_file(tmp_path):
+    whole = train(20, seed=3, l1=1e-4, snapshots=[5, 10, 15])
+    half = si.load(train(10, seed=3, l1=1e-4, snapshots=5).save(tmp_path / "half.safetensors"))
+    resumed = si.train_sorter(half, 20, snapshots=[15])
+    np.testing.assert_equal(resumed.network.weights(), whole.network.weights())
+    np.testing.assert_equal(half.network.weights(), whole.snapshots[10].network.weights())
+    assert resumed.history.equals(whole.history)
+    assert list(resumed.snapshots) == [5, 15]
+
+
+def test_seeds_decide_a_run_and_global_state_is_left_alone():
+    def state():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+
+    before = state()
+    with torch.no_grad():
+        first = train(3, seed=1)
+        assert not torch.is_grad_enabled()
+    with torch.inference_mode():
+        again = train(3, seed=np.int64(1))
+    assert state() == before
+    np.testing.assert_equal(first.network.weights(), again.network.weights())
+    assert not first.history.equals(train(3, seed=2).history)
+
+
+def test_one_hot_positions_stay_fixed():
+    sorter = train(10, train(5, one_hot_positions=True))
+    np.testing.assert_equal(sorter.network.weights()["pos_embed.W_pos"], np.eye(4, 16))
+
+
+def test_a_sorter_of_unique_values_of_the_users_own():
+    config = si.sorter_config(3, 4, n_layers=1, n_heads=2, d_model=16, attn_only=True)
+    sorter = train(300, config, unique=True, values=[40, 2.5, 30, -1], learning_rate=1e-2, measure_every=300)
+    assert sorter([40, -1, 2.5]) == [-1, 2.5, 40]
+    assert si.evaluate(sorter).n_inputs == 24
+    with pytest.raises(ValueError, match="30 is repeated"):
+        sorter([30, 30, 40])
+
+
+def test_divergence_is_an_error():
+    with pytest.raises(si.TrainingDiverged, match="learning_rate below 1e"):
+        train(3, learning_rate=1e30)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"l1": -1}, "l1 must be at least 0"),
+        ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"d_model": 8}, "sorter_config"),
+        ({"snapshots": [11]}, "from 0 to 10"),
+        ({"device": "cuda:99"}, "cuda"),
+        ({"values": [1, 2]}, "vocab=5"),
+        ({"values": [1, 1, 2, 3, 4]}, "different numbers"),
+        ({"start": dataclasses.replace(TINY, attention_dir="causal")}, "bidirectional"),
+        ({"start": dataclasses.replace(TINY, d_model=3), "one_hot_positions": True}, "at least 4"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        train(10, **settings)
+
+
+def test_training_that_cannot_go_on_says_why():
+    sorter = trained_sorter()
+    for start, steps, settings, message in [
+        (sorter, 10, {}, "already had 300"),
+        (sorter, 310, {"unique": True}, "unique cannot change"),
+        (sorter, 310, {"snapshots": [7]}, "past step 7"),
+        (sorter.snapshots[50], 60, {}, "no optimiser state"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            si.train_sorter(start, steps, **settings)
+
+
+@pytest.mark.slow
+def test_the_default_sorter_sorts():
+    scores = si.evaluate(si.train_sorter(si.sorter_config()))
+    assert scores.unique_accuracy >= 0.999
+    assert scores.sequence_accuracy >= 0.95
