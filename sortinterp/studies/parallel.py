@@ -53,7 +53,7 @@ def in_threads(tasks: Iterable[Task], count: int, on_tick: Callable[[], None] = 
             finished.set()
 
     finishes = [threading.Event() for _ in range(min(count, len(queue)))]
-    with threadpool_limits(1, user_api="blas"):  # BLAS's own threads would fight ours
+    with threadpool_limits(1 if len(finishes) > 1 else None, user_api="blas"):  # BLAS's own threads would fight ours
         try:
             for finished in finishes:
                 threading.Thread(target=work, args=[finished], name="sortinterp", daemon=True).start()
@@ -84,12 +84,6 @@ def as_executor(executor: Any) -> Any:
         hint = " For a scheduler's address, pass distributed.Client(address)." if isinstance(executor, str) else ""
         raise TypeError(f"executor must be a Dask client or a concurrent.futures executor, not {executor!r}.{hint}")
     return executor
-
-
-def executor_slots(executor: Any) -> int:
-    """How many tasks the executor runs at once, as far as it tells."""
-    slots = sum(executor.nthreads().values()) if hasattr(executor, "nthreads") else getattr(executor, "_max_workers", 1)
-    return max(1, slots)
 
 
 def on_executor(executor: Any, calls: Sequence[functools.partial]) -> Generator[tuple[int, Any], None, None]:

@@ -153,8 +153,8 @@ class _Training:
         self._folder.write_results()
         return self._errors
 
-    def _groups(self, workers: int) -> list[list[Planned]]:
-        by_run = {each.run: each for each in self._missing}
+    def _groups(self, workers: int, **as_if: Any) -> list[list[Planned]]:
+        by_run = {dataclasses.replace(each.run, **as_if): each for each in self._missing}
         groups = [[by_run[run] for run in group] for group in self._folder.kind.groups(list(by_run), workers)]
         # Mixing slow and fast runs keeps the time left honest, and lets a partial sweep cover the whole grid.
         return sorted(groups, key=lambda group: zlib.crc32(group[0].name.encode()))
@@ -184,7 +184,7 @@ class _Training:
 
     def _remotely(self) -> None:
         executor = self._resources.executor
-        groups = self._groups(parallel.executor_slots(executor))
+        groups = self._groups(1, device="cpu")  # the workers' GPUs cannot be measured from here: keep groups small
         calls = [functools.partial(train_group, self._folder.kind.name, group) for group in groups]
         with contextlib.closing(parallel.on_executor(parallel.as_executor(executor), calls)) as results:
             for index, result in results:

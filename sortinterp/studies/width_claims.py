@@ -91,9 +91,8 @@ def _levelling(agents: Agents) -> Iterator[Claim]:
         note = _trend(f"higher at widths of 32 and more than at {words}", rise)
         if math.isinf(ours.value) and slope.is_positive:
             note += f" It still gains {100 * slope.value:.1f} points for each doubling of width beyond 32."
-        claim = (
-            f"{name}{'' if score == 'accuracy' else ' of accurate agents'} levels off at width (length 6, 10M steps)"
-        )
+        whose = "" if score == "accuracy" else " of accurate agents"
+        claim = f"Width at which {name.lower()}{whose} levels off, length 6, 10M steps"
         yield number(claim, paper, ours, "width", trend=rise.is_positive, note=note)
 
 

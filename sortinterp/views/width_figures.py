@@ -17,7 +17,7 @@ from sortinterp.views.figures import Figure, add_line, new_figure, new_panels
 
 _X = "d_model"
 _MEANS = "Mean over seeds, with its 95% interval"
-_COUNTS = f"{_MEANS}. The numbers count the accurate agents (accuracy of 99% or more)"
+_COUNTS = f"{_MEANS}. Numbers count the accurate agents"
 
 Draw = Callable[[Figure, pd.DataFrame, str, dict[str, Any]], None]
 
@@ -47,7 +47,7 @@ def _accurate_only(runs: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
 
 def _by_duration(figure: Figure, runs: pd.DataFrame, score: str, **style: Any) -> None:
     for long, group in runs.groupby(runs.steps == LONG_STEPS):
-        name, colour = ("10M steps", theme.BLUE) if long else ("1M steps (2M at length 8)", theme.ORANGE)
+        name, colour = ("Long runs", theme.BLUE) if long else ("Short runs", theme.ORANGE)
         add_means(figure, group, _X, score, name, colour=colour, **style)
 
 
@@ -157,5 +157,5 @@ def failure_modes(runs: pd.DataFrame) -> Figure:
         "largest_gap": "Wrong swaps at the largest gap",
         "mean_loop_length": "States in a loop",
     }
-    subtitle = f"{_MEANS}. The numbers count the agents that have such failures"
+    subtitle = f"{_MEANS}. Numbers count the agents that fail so"
     return _panels(runs.assign(looping=1 - runs.sorted_share), "How agents fail", subtitle, scores, draw)

@@ -25,5 +25,6 @@ def study_page(done: Reproduction, title: str, introduction: str) -> Page:
     if len(done.claims):
         counts = done.claims.verdict.value_counts()
         page.section("The paper's claims").facts({verdict: int(counts.get(verdict, 0)) for verdict in _TONES})
-        page.table(claims.readable(done.claims), tones=_TONES).paragraph(claims.RULE)
+        tested_first = done.claims.sort_values("verdict", key=lambda words: words == claims.NOT_TESTED, kind="stable")
+        page.table(claims.readable(tested_first), tones=_TONES).paragraph(claims.RULE)
     return page

@@ -174,3 +174,17 @@ def test_a_full_disk_stops_the_sweep(tmp_path, work, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         si.sweep(tmp_path, workers=1, **GRID)
     assert len(work["trained"]) == 1
+
+
+def test_a_worker_without_the_gpu_fails_its_runs_and_nothing_trains_on_the_cpu(tmp_path):
+    with pytest.warns(FailedRunsWarning, match="4 of 4 runs failed"):
+        runs = si.sweep(tmp_path, executor=LosingExecutor(0), device="cuda:99", **GRID)
+    assert (set(runs.device), runs.path.isna().all()) == ({"cuda:99"}, True)
+
+
+def test_sorters_sweep_and_report_like_agents(tmp_path):
+    runs = si.sweep(
+        tmp_path, kind="sorter", length=3, vocab=4, n_layers=1, d_model=8, steps=5, l1=[0, 1e-4], seed=[0, 1]
+    )
+    assert runs.sequence_accuracy.tolist() == [si.evaluate(si.load(path)).sequence_accuracy for path in runs.path]
+    assert "Sequence accuracy against l1" in si.report(tmp_path).read_text()

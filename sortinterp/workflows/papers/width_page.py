@@ -56,7 +56,11 @@ def width_page(done: Reproduction) -> Page:
 
 def _add_observations(page: Page, runs: pd.DataFrame) -> None:
     agents = width_claims.Agents(runs)
-    page.section("Accuracy").view(figures.accuracy(runs), "A swap is right if its pair is out of order.")
+    caption = (
+        "A swap is right if its pair is out of order. Short runs have 1M steps at length 6 and 2M at length 8, and "
+        "long runs 10M. Figures that do not part them pool them."
+    )
+    page.section("Accuracy").view(figures.accuracy(runs), caption)
     page.table(_accuracy_table(agents), "Table 1. Mean accuracy over all widths").view(figures.perfect_share(runs))
 
     page.section("Observation 1: order")
@@ -135,6 +139,6 @@ def _add_causes_and_failures(page: Page, runs: pd.DataFrame) -> None:
     page.view(figures.alterations(runs, "Replacing the last row of attention", _ROWS, null))
     page.section("Failures").paragraph(
         "Each right swap removes exactly one inversion, so greed alone cannot trap an agent. An agent fails to sort "
-        "only by making a wrong swap that leads it back to a state that it has been in."
+        "only where its wrong swaps close a loop."
     )
     page.view(figures.failure_modes(runs))
