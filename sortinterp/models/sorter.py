@@ -103,7 +103,13 @@ def sorter_config(
         (3, 50, 100, 'bidirectional')
     """
     shape = {} if like is None else _shape_of(like, attn_only)
-    given = {"length": length, "vocab": vocab, "n_layers": n_layers, "n_heads": n_heads, "d_model": d_model}
+    given: dict[str, Any] = {
+        "length": length,
+        "vocab": vocab,
+        "n_layers": n_layers,
+        "n_heads": n_heads,
+        "d_model": d_model,
+    }
     given |= {"d_head": d_head, "d_mlp": d_mlp, "attn_only": attn_only}
     if d_mlp is not None:
         shape.pop("attn_only", None)

@@ -139,7 +139,7 @@ def calibrate_llc(
 
 def listed(name: str, values: Any) -> list[Any]:
     """One value or many, as a list."""
-    is_many = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1)
+    is_many = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
     if not (found := list(values) if is_many else [values]):
         raise ValueError(f"{name} is empty. Give at least one value.")
     return found

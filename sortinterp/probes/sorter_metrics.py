@@ -11,6 +11,7 @@ from jaxtyping import Int, Shaped
 
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 from sortinterp.probes.inputs import as_tuples
+from sortinterp.rasp.values import in_order
 from sortinterp.tasks.sequences import as_batch
 from sortinterp.tasks.supervised import BENCHMARKS, SortingTask, benchmarks
 
@@ -84,7 +85,8 @@ class Judge:
     def __init__(self, model: Any) -> None:
         self.model: AdaptedModel = adapted(model)
         adapter = self.model.adapter
-        shared = set(adapter.vocab) & set(adapter.output_values or ())
+        outputs = adapter.output_values or ()
+        shared = set(adapter.vocab) & set(outputs)
         if adapter.last_only or not shared:
             raise ValueError(
                 "this model does not output one of its input values at each position, so it cannot be scored as a "
@@ -92,8 +94,8 @@ class Judge:
             )
         length = min(adapter.max_length, len(shared)) if adapter.distinct else adapter.max_length
         self.task = SortingTask(length, len(shared), adapter.distinct)
-        self._sortable = np.fromiter(sorted(shared), object)
-        self._ranks = {value: rank for rank, value in enumerate(sorted({*adapter.vocab, *adapter.output_values}))}
+        self._sortable = np.fromiter(in_order(shared), object)
+        self._ranks = {value: rank for rank, value in enumerate(in_order({*adapter.vocab, *outputs}))}
 
     def standard_inputs(self, *, unique: bool = False) -> Shaped[np.ndarray, "batch length"]:
         task = dataclasses.replace(self.task, unique=unique or self.task.unique)

@@ -32,7 +32,7 @@ def strength(l1: float) -> str:
 
 def compiled_claims(tables: Tables) -> list[Claim]:
     """Every claim. One that names no penalty is judged on the sorters without one, at the paper's last step."""
-    parts = (_accuracy, _development, _sparsity, _complexity, _mechanism)
+    parts = (_accuracy, _development, _sparsity, _complexity, _attention, _lens_and_patching)
     return [claim for part in parts for claim in part(tables)]
 
 
@@ -126,25 +126,27 @@ def _lower_llc(text: str, lower: pd.DataFrame, higher: pd.DataFrame, note: str =
     return dataclasses.replace(claim, note=f"{low.mean():.2f} against {high.mean():.2f}; {flagged}{note}")
 
 
-def _mechanism(tables: Tables) -> Iterator[Claim]:
-    layers = (
-        _plain(tables["layers"]).query("step == @PAPER_STEP").pivot(index="seed", columns="layer", values="uniformity")
-    )
-    first, last = layers.iloc[:, 0], layers.iloc[:, -1]
-    by_layer = (
-        "Entropy as a share of uniform attention's, by layer: " + ", ".join(f"{x:.0%}" for x in layers.mean()) + "."
-    )
-    narrowing = mean(first - last)
+def _attention(tables: Tables) -> Iterator[Claim]:
+    layers = _plain(tables["layers"]).query("step == @PAPER_STEP")
+    entropy, uniformity = (layers.pivot(index="seed", columns="layer", values=x) for x in ("entropy", "uniformity"))
+    narrowing = mean(entropy.iloc[:, 0] - entropy.iloc[:, -1])
     yield number(
         "Attention in the first layer is almost uniform",
         1.0,
-        mean(first),
+        mean(uniformity.iloc[:, 0]),
         "share",
         trend=narrowing.is_positive,
-        note=by_layer,
+        note="Its entropy, as a share of uniform attention's.",
     )
-    yield comparison("Attention is more focused in the last layer than in the first", narrowing, "share", note=by_layer)
+    yield comparison(
+        "Attention is more focused in the last layer than in the first",
+        narrowing,
+        "number",
+        note=f"Entropy in nats, by layer: {', '.join(f'{nats:.2f}' for nats in entropy.mean())}.",
+    )
 
+
+def _lens_and_patching(tables: Tables) -> Iterator[Claim]:
     lens = _plain(tables["lens"])
     distance = lens.pivot(index="seed", columns=["layer", "site"], values="distance")
     start, after_first, end = (

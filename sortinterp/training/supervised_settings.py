@@ -20,8 +20,8 @@ MAX_BATCH_SIZE = 2**16
 class SorterSettings:
     """What `train_sorter` takes by keyword, as plain values. The defaults are the paper's, but for `max_grad_norm`.
 
-    The paper names no clipping. Without it, about one run in five is thrown off by a gradient a hundred times the
-    usual size, and has not recovered by step 300.
+    The paper names no clipping. Without it, some runs are thrown off by one huge gradient, and have not recovered
+    by step 300.
     """
 
     l1: float = 0.0

@@ -72,11 +72,12 @@ def patching_panels(effects: Mapping[str, pd.DataFrame]) -> Figure:
     """Tables from `patch`, by the name of the corrupted input."""
     grids = []
     for name, table in effects.items():
-        values = table.pivot(index=["layer", "site"], columns="position", values="value")
+        distinct = table[(table.site != "resid_pre") | (table.layer == 0)]  # a later resid_pre is a resid_post
+        values = distinct.pivot(index=["layer", "site"], columns="position", values="value")
         stages = sorted(values.index, key=lambda stage: (stage[0], list(_STAGES).index(stage[1])))
-        rows = [f"before {'attention' if site == 'resid_pre' else 'MLP'} {layer}" for layer, site in stages]
+        rows = [_STAGES[site].format(layer) for layer, site in stages]
         grids.append(Grid(values.loc[stages], list(values.columns), rows, "position", "", f"From {name}"))
-    subtitle = "Each cell replaces the residual stream at one place in the run on sorted input."
+    subtitle = "Each cell replaces the residual stream at one position, after one stage, in the run on sorted input."
     return heatmap("Activation patching", grids, "KL divergence", subtitle=subtitle, diverging=False, columns=2)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import sortinterp as si
 from sortinterp.probes.llc_losses import task_objective
-from sortinterp.probes.llc_result import SGLDSettings
+from sortinterp.probes.llc_result import LLCEstimate, SGLDSettings
 from sortinterp.probes.llc_sampler import BATCHES, stream_seed
 from sortinterp.tasks.permutations import random_unsorted
 from tests.helpers import random_agent
@@ -121,7 +121,7 @@ def test_a_sorters_divergence_is_flagged():
 @pytest.mark.parametrize(("levels", "expected"), [([1, 3], ["chains disagree"]), ([2, 2.1], []), ([2], [])])
 def test_chains_that_disagree_are_flagged(levels, expected):
     traces, settings = np.outer(levels, np.ones(20)), SGLDSettings(1, 1, 1, len(levels), 4, 16, 0)
-    assert faults(si.LLCEstimate(traces, np.zeros(20), settings, "", 100)) == expected
+    assert faults(LLCEstimate(traces, np.zeros(20), settings, "", 100)) == expected
 
 
 def test_a_sorters_loss_is_its_cross_entropy_through_the_real_model():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import sortinterp as si
+from sortinterp.probes.sorter_metrics import SorterScores
 from tests.helpers import random_agent
 from tests.sorter_helpers import random_sorter, trained_sorter
 
@@ -48,7 +49,7 @@ def test_a_numerical_output_cannot_be_scored():
 
 
 def test_a_near_miss_does_not_show_as_perfect():
-    assert "100.00%" not in repr(si.SorterScores(0.99999, 0.9999, 0.99999, 0.99999, None, 1, 10_000, False))
+    assert "100.00%" not in repr(SorterScores(0.99999, 0.9999, 0.99999, 0.99999, None, 1, 10_000, False))
 
 
 def test_entropy_equals_that_of_the_cached_patterns():

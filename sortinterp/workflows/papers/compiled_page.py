@@ -16,7 +16,7 @@ from sortinterp.views import sorter_study_figures as figures
 from sortinterp.views.arguments import spelled
 from sortinterp.views.pages import Page
 from sortinterp.workflows.loading import load
-from sortinterp.workflows.papers.compiled_tables import at_step, compiled_sort
+from sortinterp.workflows.papers.compiled_tables import compiled_sort
 from sortinterp.workflows.study import Reproduction
 from sortinterp.workflows.study_pages import study_page
 
@@ -65,7 +65,16 @@ def page(done: Reproduction) -> Page:
 
 def _training(report: Page, done: Reproduction) -> None:
     history, llc = done.tables["history"], done.tables["llc"]
-    report.section("Training")
+    right = history.groupby(["l1", "seed"]).sequence_accuracy
+    peak = right.cummax()
+    learnt, relapsed = (
+        (right.max() >= THRESHOLD).sum(),
+        history[(peak >= THRESHOLD) & (history.sequence_accuracy < 0.5)],
+    )
+    report.section("Training").paragraph(
+        f"As in the paper, gradients are not clipped. Of the {learnt} runs that get {THRESHOLD:.0%} of outputs right, "
+        f"{len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time, in a spike of the loss."
+    )
     report.view(figures.history_panels(history, "Loss and benchmarks", _BENCHMARKS, 2), "Figure 1, first part.")
     settings = llc.iloc[0]
     report.view(
@@ -114,22 +123,22 @@ def _compiled(report: Page, compiled: CompiledModel) -> None:
         "This is sortinterp's own compiled sort, which is exact on repeats too. It is not Tracr's, so its layers and "
         "dimensions differ from those in the paper."
     )
-    report.view(views.residual_stream(compiled, scrambled), "Figure 2. Its final residual stream.")
+    report.view(views.residual_stream(compiled, scrambled), "Figure 2. Its residual stream, stage by stage.")
     report.view(views.mlp_activations(compiled, scrambled, layer=0), "Figure 3. Its first MLP.")
 
 
-def _mechanism(report: Page, done: Reproduction, sorter: Sorter) -> None:
-    model, layers = at_step(sorter, PAPER_STEP), done.tables["layers"]
+def _mechanism(report: Page, done: Reproduction, model: Sorter) -> None:
+    layers = done.tables["layers"]
     accuracy = model.history.sequence_accuracy.iloc[-1]
     report.section("Inside a trained sorter").paragraph(
-        f"Figures of a single model show seed {sorter.training.seed} without a penalty. At step {PAPER_STEP} it gets "
-        f"{accuracy:.1%} of held-out inputs right."
+        f"Figures of a single model show seed {model.training.seed} without a penalty, at the end of its training. At "
+        f"step {model.training.steps:,} it gets {accuracy:.1%} of held-out inputs right."
     )
     report.view(views.attention_matrix(model, PAPER_INPUTS["scrambled"]), "Figure 4. Attention in each layer.")
-    words = f"Attention entropy at step {PAPER_STEP}", "layer", "entropy, as a share of uniform attention's"
+    words = f"Attention entropy at step {PAPER_STEP}", "layer", "share of uniform attention's entropy"
     report.view(figures.means_by_strength(layers[layers.step == PAPER_STEP], "layer", "uniformity", *words))
     effects = {
-        name: patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], site=["resid_pre", "resid_mid"])
+        name: patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], site=["resid_pre", "resid_mid", "resid_post"])
         for name in ("reversed", "all ones", "all nines", "scrambled")
     }
     report.view(figures.patching_panels(effects), "Figure 5.")
@@ -138,7 +147,7 @@ def _mechanism(report: Page, done: Reproduction, sorter: Sorter) -> None:
 
 def _lenses(model: Sorter) -> views.Figure:
     tables = {f"{name}: {spelled(sequence)}": logit_lens(model, sequence) for name, sequence in PAPER_INPUTS.items()}
-    return figures.lens_panels(tables, f"The logit lens at step {model.training.steps}")
+    return figures.lens_panels(tables, f"The logit lens at step {model.training.steps:,}")
 
 
 def _early(report: Page, done: Reproduction, sorter: Sorter) -> None:
