@@ -83,7 +83,7 @@ def explore(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Agents: files or pretrained names.")],
     out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "explorer.html",
 ) -> None:
-    """Write an offline page on which to run agents on any sequence, and edit their attention."""
+    """Write an offline page to run agents and edit their attention."""
     from sortinterp import views
     from sortinterp.workflows.loading import load
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -52,7 +54,7 @@ def sweep(
         _point_to_idle_gpu(plan_grids(kind, [grid], resources), resources)
         runs = sweep_grids(place, kind, [grid], resources)
     _print_means(runs, run_kind(kind).headline)
-    print(f"Runs: {os.path.join(place, 'results.csv')}\nFor figures: sortinterp report {place}")  # noqa: PTH118
+    print(f"Runs: {Path(place, 'results.csv')}\nFor figures: sortinterp report {shlex.quote(place)}")
     if runs.error.notna().any():
         raise typer.Exit(1)
 

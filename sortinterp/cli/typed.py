@@ -15,11 +15,12 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
 _NUMERIC_WORD = re.compile(r"[\[(]?(?:\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
 _RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
+_FLAG = "--anneal-lr"  # CleanRL's users give it a value
 _DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
 
 
 def with_lists_joined(arguments: Sequence[str]) -> list[str]:
-    """The arguments, with `--d-model 2 4 8` as one value and `--d_model` spelled `--d-model`."""
+    """The arguments, with `--d-model 2 4 8` as one value, `--d_model` as `--d-model`, and a flag's value kept."""
     if not arguments or arguments[0] not in ("train", "sweep"):
         return list(arguments)
     joined: list[str] = []
@@ -32,7 +33,9 @@ def with_lists_joined(arguments: Sequence[str]) -> list[str]:
         name, equals, value = word.partition("=")
         in_list = (numeric and joined[-1].startswith("--")) or bool(_NUMERIC_WORD.fullmatch(value))
         joined.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
-    return joined
+        if joined[-2:-1] == [_FLAG] and set(re.findall(r"[^\s,\[\]]+", word.lower())) <= {*_WORDS, "0", "1"}:
+            joined[-2:] = [f"{_FLAG}={word}"]
+    return [word.replace(f"{_FLAG}=", "--set=anneal_lr=") for word in joined]
 
 
 def _bare(text: str) -> str:

@@ -41,7 +41,7 @@ def compact(value: Any) -> str:
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | float | np.number):
         return str(value)
     for suffix, unit in (("M", 10**6), ("k", 10**3)):
-        if value >= unit and value % (unit // 10) == 0:
+        if value >= unit and float(value) % (unit // 10) == 0:
             return f"{value / unit:g}{suffix}"
     return f"{value:.10g}"
 
@@ -73,7 +73,8 @@ def add_means(
 def add_null(figure: Figure, runs: pd.DataFrame, x: str, y: str, name: str, **style: Any) -> None:
     """Add the mean of a null at each `x`, as a dotted line."""
     means = runs.groupby(x)[y].mean()
-    add_line(figure, means.index, means, name, **{"colour": theme.GREY, "dash": "dot", "markers": False} | style)
+    style.setdefault("colour", theme.GREY)
+    add_line(figure, means.index, means, name, dash="dot", markers=False, **style)
 
 
 def grid_axis(figure: Figure, values: pd.Series, *, log: bool = True) -> None:

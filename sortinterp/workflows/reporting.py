@@ -83,7 +83,7 @@ def _sweep_page(sweep: SweepFolder, runs: pd.DataFrame) -> Page:
         page.section("The best agent").paragraph(f"The best-ordered of the most accurate agents: {best.path}")
         add_agent(page, load(sweep.path / best.path))
     else:
-        best = finished.loc[finished[kind.headline[0]].idxmax()]
+        best = finished.nlargest(1, kind.headline[0]).iloc[0]
         page.section(f"The best {kind.name}").paragraph(f"By {kind.headline[0]}: {best.path}")
         if len((model := load(sweep.path / best.path)).history):
             page.view(views.training_curve(model))

@@ -26,7 +26,7 @@ def write_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> dict[str, 
     for name, table in tables.items():
         write_atomically(folder / f"{name}.csv", table.to_csv(index=False, lineterminator="\n"))
     return {
-        name: [column for column in table if pd.api.types.infer_dtype(table[column]) == "string"]
+        name: [column for column in table.columns if pd.api.types.infer_dtype(table[column]) == "string"]
         for name, table in tables.items()
     }
 

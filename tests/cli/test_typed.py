@@ -90,3 +90,16 @@ def test_numbers_after_an_option_join_it_and_the_folder_does_not():
     words = ["sweep", "--d_model", "[2,", "4]", "--steps=1M", "2M", "--seed", "0", "2026_runs", "--out", "a_b=c"]
     expected = ["sweep", "--d-model", "[2, 4]", "--steps=1M 2M", "--seed", "0", "2026_runs", "--out", "a_b=c"]
     assert typed.with_lists_joined(words) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--anneal-lr False runs", "--set=anneal_lr=False runs"),
+        ("--anneal_lr=no,yes runs", "--set=anneal_lr=no,yes runs"),
+        ("--anneal-lr 0 1 runs", "--set=anneal_lr=0 1 runs"),
+        ("--anneal-lr runs", "--anneal-lr runs"),
+    ],
+)
+def test_the_value_of_a_flag_is_not_taken_for_the_folder(words, expected):
+    assert " ".join(typed.with_lists_joined(["sweep", *words.split()])) == f"sweep {expected}"
