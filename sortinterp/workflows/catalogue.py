@@ -19,8 +19,7 @@ PRETRAINED_COLUMNS = ["name", "kind", "study", "description", "run"]
 def data_folder() -> Path:
     """`data/`: inside the package once it is installed, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
-    checkout = package.parent / "data"
-    return checkout if (package.parent / "pyproject.toml").exists() and checkout.is_dir() else package / "data"
+    return package / "data" if (package / "data").is_dir() else package.parent / "data"
 
 
 def shipped_studies() -> list[str]:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.studies.agent_runs import KIND
+from sortinterp.studies.folder import SweepFolder
 from sortinterp.studies.sweeping import FailedRunsWarning
 from sortinterp.training.runs import NeverSortedWarning
 
@@ -85,6 +87,18 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
     assert runs[["accuracy", "path", "error"]].isna().to_numpy().tolist() == [[True, True, False], [False, False, True]]
     assert len(list(tmp_path.glob("*.safetensors"))) == 1
     assert pd.read_csv(tmp_path / "results.csv").error.notna().tolist() == [False, True]
+
+
+def test_a_run_that_another_process_holds_is_left_until_that_process_lets_go(tmp_path, work):
+    held = SweepFolder.create(tmp_path, KIND).lock("length=4-d_model=8-steps=4096-seed=1")
+    with ThreadPoolExecutor(1) as caller:
+        with held:
+            pending = caller.submit(si.sweep, tmp_path, workers=1, **GRID)
+            while len(work["scored"]) < 3 and not pending.done():
+                time.sleep(0.01)
+            time.sleep(0.3)
+            assert (len(work["trained"]), pending.done()) == (3, False)
+        assert pending.result(60).accuracy.notna().all()
 
 
 class LosingExecutor(Executor):
