@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sortinterp.models.agent import Episode, as_agent
+from sortinterp.models.agent import Episode
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.hooks import probed
+from sortinterp.probes.hooks import probed, probed_agent
 from sortinterp.tasks.sequences import as_batch
 from sortinterp.views import theme
 from sortinterp.views.arguments import label, one_sequence, spelled, token_labels
@@ -39,7 +39,7 @@ def episode(agent: Any, sequence: Any) -> View:
     Example:
         >>> view = si.views.episode(si.reference_agent(length=4), [4, 3, 1, 2])
     """
-    subject = as_agent(agent)
+    subject = probed_agent(agent)
     course = subject.sort(one_sequence(sequence)[0])
     captions = [_step_caption(course, step) for step in range(len(course.states))]
     return _heads_view(probed(subject), course.states, "Attention along a sort", "Step", captions)

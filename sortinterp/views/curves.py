@@ -33,7 +33,7 @@ def training_curve(model: Any, metrics: str | Sequence[str] | None = None) -> Fi
     history = model if isinstance(model, pd.DataFrame) else _trained(model).history
     if history.empty or "step" not in history:
         raise ValueError("there is no training history to draw. Pass a trained agent or sorter, or its .history.")
-    known = [name for name in history.select_dtypes("number") if name not in ("step", "update")]
+    known = [name for name in history.select_dtypes("number").columns if name not in ("step", "update")]
     measured = [name for name in known if history[name].notna().any()]
     names = _chosen(metrics, known, [name for name in _HEADLINES if name in measured] or measured)
     window = len(history) // 50 if len(history) >= _SMOOTHED_FROM else 1

@@ -51,7 +51,7 @@ def patching(table: pd.DataFrame) -> Figure:
         by_head = rows["head"].notna().any()
         values = _pivot(rows.sort_values(["layer", "head", "position"]), ["layer", "head"], "position", "value")
         names = [f"{layer}.{head:.0f}" if by_head else layer for layer, head in values.index]
-        positions, y = list(map(position_label, values.columns)), "layer.head" if by_head else "layer"
+        positions, y = [position_label(int(at)) for at in values.columns], "layer.head" if by_head else "layer"
         grids.append(Grid(values, positions, names, "position", y, _SITES.get(str(site), str(site))))
     metric = table.attrs.get("metric", "value of the metric")
     measure = _METRICS.get(metric, metric.replace("_", " "))

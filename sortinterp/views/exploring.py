@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
+from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.metrics import is_correct
 from sortinterp.probes.scores import share_text
@@ -54,11 +55,11 @@ def explorer(agents: Any, *, sequence: Any = None) -> View:
 
 def _named(agents: Any) -> list[tuple[str, Agent]]:
     if isinstance(agents, Mapping):
-        named = [(str(name), as_agent(agent)) for name, agent in agents.items()]
+        named = [(str(name), probed_agent(agent)) for name, agent in agents.items()]
     elif isinstance(agents, list | tuple):
-        named = [(f"Agent {number}", as_agent(agent)) for number, agent in enumerate(agents, start=1)]
+        named = [(f"Agent {number}", probed_agent(agent)) for number, agent in enumerate(agents, start=1)]
     else:
-        named = [("Agent", as_agent(agents))]
+        named = [("Agent", probed_agent(agents))]
     if not named:
         raise ValueError("the explorer needs at least one agent, but got none.")
     return named

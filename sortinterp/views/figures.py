@@ -64,7 +64,7 @@ def new_panels(
     columns: int = 3,
     panel_height: int = 260,
     share_y: bool = False,
-) -> tuple[Figure, list[dict[str, int]]]:
+) -> tuple[Figure, list[dict[str, Any]]]:
     """A figure with a grid of titled panels, and each panel's `{"row": r, "col": c}`.
 
     `x` and `y` are one axis title for all panels, or one for each.
@@ -73,13 +73,14 @@ def new_panels(
     rows, gap = math.ceil(len(panels) / columns), 100
     inner_height = rows * panel_height + (rows - 1) * gap
     figure = new_figure(title, subtitle=subtitle, height=inner_height + 190)
+    spacing = 0.1 if share_y else 0.27 if isinstance(y, str) else 0.42  # room for nothing, ticks, or ticks and a title
     figure.set_subplots(
         rows,
         columns,
         subplot_titles=[text(panel) for panel in panels],
         shared_yaxes=share_y,
         vertical_spacing=gap / inner_height,
-        horizontal_spacing=(0.1 if share_y else 0.27) / columns,
+        horizontal_spacing=min(spacing / columns, 0.15),
     )
     figure.update_annotations(font_size=13, yshift=4).update_layout(margin_t=figure.layout.margin.t + 20 * any(panels))
     places = [{"row": index // columns + 1, "col": index % columns + 1} for index in range(len(panels))]

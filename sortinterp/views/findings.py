@@ -63,7 +63,7 @@ def failures(found: Failures) -> Figure:
     """
     found = probe_result(found, "sortinterp.failures", Failures)
     loops = found.loops.head(_MOST_LOOPS)
-    loop_title = f"The {len(loops)} largest of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops"
+    loop_title = f"Top {len(loops)} of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops"
     figure, places = new_panels(
         "Failures",
         ["Errors by position", "Errors by disorder", loop_title],
@@ -81,7 +81,7 @@ def failures(found: Failures) -> Figure:
     ]
     for bar, place in zip(bars, places, strict=True):
         figure.add_trace(bar, **place)
-        figure.update_xaxes(dtick=1 + len(bar.x) // 11, showticklabels=len(bar.x) > 0, **place)
+        figure.update_xaxes(dtick=1 + len(bar.x) // 7, showticklabels=len(bar.x) > 0, **place)
         if not (bar.y > 0).any():
             figure.add_annotation(text="none", showarrow=False, x=0.5, y=0.5, xref="x domain", yref="y domain", **place)
         figure.update_yaxes(range=[0, 1.05 * max([0, *bar.y]) or 1], tickformat=".3~p", **place)

@@ -7,9 +7,10 @@ import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
 from sortinterp import checks
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import Agent
 from sortinterp.probes import metrics
 from sortinterp.probes.controls import raw_orders
+from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.reading import head_labels, read
 from sortinterp.tasks.permutations import is_sorted, permutations
@@ -55,7 +56,7 @@ def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = No
     Example:
         >>> figure = si.views.attention_by_token(si.reference_agent(length=6))
     """
-    subject = as_agent(agent)
+    subject = probed_agent(agent)
     length, sampled = subject.length, inputs is None and subject.length > 6
     if inputs is None:
         inputs = permutations(length, samples=_VIOLIN_SAMPLES if sampled else None)
@@ -87,7 +88,7 @@ def last_row(agent: Any, sequence: Any, *, layer: int | None = None, head: int |
     Example:
         >>> figure = si.views.last_row(si.reference_agent(length=6), [3, 1, 2, 6, 4, 5])
     """
-    subject, values = as_agent(agent), one_sequence(sequence)
+    subject, values = probed_agent(agent), one_sequence(sequence)
     tokens, names = ranks(values, subject.length), [label(value) for value in values[0]]
     shown = ordered_head(subject, layer, head)
     (row,), action = _last_rows(subject, tokens, shown), subject.act(tokens[0])

@@ -174,3 +174,6 @@ def test_refusals():
         si.views.last_row(agent, si.permutations(8, samples=2))
     with pytest.raises(TypeError, match=r"use sortinterp\.load"):
         si.views.attention("agent.safetensors", [1, 2])
+    for view in (si.views.episode, si.views.last_row, si.views.attention_by_token):
+        with pytest.raises(ValueError, match="needs an agent"):
+            view(word_model("causal"), [3, 1, 2])

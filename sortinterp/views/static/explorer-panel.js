@@ -1,6 +1,9 @@
 // One agent's panel in the explorer: its sequence, attention row, gaps, probabilities and choice.
 
-const KEY_STEPS = { ArrowUp: 0.01, ArrowRight: 0.01, ArrowDown: -0.01, ArrowLeft: -0.01, PageUp: 0.1, PageDown: -0.1, Home: -1, End: 1 };
+const KEY_STEPS = {
+  ArrowUp: 0.01, ArrowRight: 0.01, PageUp: 0.1, End: 1,
+  ArrowDown: -0.01, ArrowLeft: -0.01, PageDown: -0.1, Home: -1,
+};
 
 /** Append an element. Its text is set as text, never as markup. */
 function add(parent, tag, className = "", textContent = "") {
@@ -132,7 +135,7 @@ class Panel {
       cell.title = gap.toPrecision(3);
       bar.style.height = percent(Math.abs(gap) / reach);
       bar.style.bottom = percent(0.5 + Math.min(gap, 0) / reach);
-      value.textContent = gap.toFixed(2);
+      value.textContent = gap.toFixed(2).replace("-0.00", "0.00");
     });
   }
 
