@@ -76,9 +76,9 @@ def compile(
     unembedding = as_number(output) if program.is_numerical else np.eye(output.width, dtype=np.float32)
 
     def built(dtype: type) -> CompiledModel:
-        weights = build_weights(plan, layout, architecture, output, unembedding, dtype)
         subject = Subject(program, steps, names, plan, layout)
         with np.errstate(all="ignore"):  # an overflow fails the check, which says where
+            weights = build_weights(plan, layout, architecture, output, unembedding, dtype)
             check = check_weights_against_program(subject, architecture, weights, adapter, samples=samples, seed=seed)
         return CompiledModel(Network(architecture, weights), adapter, layout.labels, operations, output.name, check)
 

@@ -21,9 +21,8 @@ def forward(
     for layer in range(architecture.n_layers):
         w = {name.rpartition(".")[2]: each for name, each in weights.items() if name.startswith(f"blocks.{layer}.")}
         stream += _attention(w, stream, batch, causal=architecture.attention_dir == "causal")
-        if w["W_out"].any():
-            stream += np.maximum(stream @ w["W_in"] + w["b_in"], 0) @ w["W_out"]
-        stream += w["b_out"]
+        live = np.flatnonzero(w["W_out"].any(axis=1))  # most layers are padded with neurons that write nothing
+        stream += np.maximum(stream @ w["W_in"][:, live] + w["b_in"][live], 0) @ w["W_out"][live] + w["b_out"]
     logits = stream @ weights["unembed.W_U"] + weights["unembed.b_U"]
     return stream.reshape(batch, positions, -1), logits.reshape(batch, positions, -1)
 

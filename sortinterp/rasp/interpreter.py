@@ -10,7 +10,7 @@ from sortinterp import checks
 from sortinterp.rasp.graph import Names, walk
 from sortinterp.rasp.language import Indices, Map, RASPExpr, SequenceMap, SOp, Tokens, Value, checked
 from sortinterp.rasp.selectors import Aggregate, Select, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
-from sortinterp.rasp.values import apply, as_numbers, plain, tidy
+from sortinterp.rasp.values import ROUNDING, apply, as_numbers, plain, tidy
 from sortinterp.tasks.sequences import as_batch
 
 Matrix = Bool[np.ndarray, "batch query key"]
@@ -99,7 +99,9 @@ def _average(step: Aggregate, selected: Matrix, source: Column) -> Column:
         value = source.values[source.codes[row, key]]
         raise _Fault(row, f"position {query} selects {value!r}, but only numbers can be averaged.")
     counts = selected.sum(axis=2)
-    sums = np.einsum("bqk,bk->bq", selected, np.nan_to_num(numbers))
+    terms = np.nan_to_num(numbers)
+    sums, sizes = (np.einsum("bqk,bk->bq", selected, each) for each in (terms, np.abs(terms)))
+    sums[np.abs(sums) <= ROUNDING * sizes] = 0
     means, codes = np.unique(sums / np.maximum(counts, 1), return_inverse=True)
     return _coded([*map(tidy, means.tolist()), plain(step.default)], np.where(counts > 0, codes, len(means)))
 

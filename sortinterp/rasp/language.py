@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from sortinterp import checks
-
-Value = Any
+from sortinterp.rasp.values import ROUNDING, Value
 
 
 class RASPExpr:
@@ -182,7 +181,12 @@ class LinearSequenceMap(SequenceMap):
 
     def __init__(self, fst: SOp, snd: SOp, fst_fac: float, snd_fac: float) -> None:
         self.fst_fac, self.snd_fac = checks.real("fst_fac", fst_fac), checks.real("snd_fac", snd_fac)
-        super().__init__(lambda x, y: fst_fac * x + snd_fac * y, fst, snd)
+
+        def combine(x: Value, y: Value) -> Value:
+            total = fst_fac * x + snd_fac * y
+            return 0.0 if isinstance(total, float) and abs(total) <= ROUNDING * abs(fst_fac * x) else total
+
+        super().__init__(combine, fst, snd)
 
 
 class Full(Map):

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from sortinterp.rasp.language import Value
 from sortinterp.rasp.plan import MAX_PARAMETERS, CompileError, Neurons, Variable, check_size
-from sortinterp.rasp.values import as_numbers
+from sortinterp.rasp.values import Value, as_numbers
 
 UNDEFINED = object()  # the result of a function that raised; the check refuses the program if an input gets there
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from sortinterp.rasp.language import Value
+from sortinterp.rasp.values import Value
 
 MAX_VALUES = 8192  # of one variable
 MAX_TABLE = 2**22  # combinations of values that one function is called on

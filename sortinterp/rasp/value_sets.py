@@ -11,7 +11,7 @@ from sortinterp.rasp.language import LinearSequenceMap, RASPExpr, Value
 from sortinterp.rasp.neurons import UNDEFINED
 from sortinterp.rasp.plan import MAX_TABLE, MAX_VALUES, Match, Variable, check_size
 from sortinterp.rasp.selectors import Aggregate, Select
-from sortinterp.rasp.values import apply, as_numbers, in_order, tidy
+from sortinterp.rasp.values import ROUNDING, apply, as_numbers, in_order, tidy
 
 
 class Widths(NamedTuple):
@@ -86,6 +86,7 @@ def means(name: str, values: Sequence[Value], most: int) -> list[float]:
     for count in range(1, most + 1):
         check_size(f"the sums that {name!r} can reach", len(sums) * len(numbers), MAX_TABLE)
         sums = (sums[:, None] + numbers).ravel()
+        sums[np.abs(sums) <= ROUNDING * scale] = 0
         sums = sums[np.unique(np.round(sums / scale, 12), return_index=True)[1]]
         check_size(f"the values of {name!r}", max(len(found), len(sums)), MAX_VALUES)
         found.update(map(tidy, (sums / count).tolist()))

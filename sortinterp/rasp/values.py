@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sortinterp.rasp.language import Value
+Value = Any
+ROUNDING = 1e-13  # a difference this small, beside the numbers that made it, is floating point's
 
 
 def plain(value: Value) -> Value:
@@ -29,7 +30,7 @@ def tidy(number: float) -> float:
     So a mean does not depend on the order of its sum, and `2/3 - 1/3 == 1/3` holds in a program as in its weights.
     """
     simple = float(Fraction(number).limit_denominator(100_000))
-    return simple if abs(simple - number) <= 1e-13 * max(1, abs(number)) else float(f"{number:.12g}")
+    return simple if abs(simple - number) <= ROUNDING * abs(number) else float(f"{number:.12g}")
 
 
 def apply(function: Callable[..., Value], arguments: Iterable[Value], *, numerical: bool) -> Value:

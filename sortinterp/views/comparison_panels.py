@@ -58,8 +58,8 @@ def comparison(result: ModelComparison) -> Figure:
         values: Any = scores.values
         grids.append(scores._replace(cells=[[share_text(share) for share in row] for row in values]))
     subtitle = (
-        f"Their outputs are the same on {round(result.agreement * result.n_inputs):,} of {result.n_inputs:,} inputs, "
-        f"and at a share of {share_text(result.position_agreement)} of the output positions."
+        f"Same output on {round(result.agreement * result.n_inputs):,} of {result.n_inputs:,} inputs, "
+        f"and at {share_text(result.position_agreement)} of positions."
     )
     figure = heatmap(
         f"{a} and {b}", grids, "likeness or score", subtitle=subtitle, diverging=False, limits=(0, 1), columns=2

@@ -50,7 +50,7 @@ def program_graph(program: Any) -> Figure:
         )
     }
     across = _across([(each.name, rows[each.name]) for each in shown], sorted(edges))
-    subtitle = "Arrows lead from what is read to what reads it. Selectors are grey, and the output has a thick border."
+    subtitle = "Selectors are grey, and the output has a thick border."
     figure = new_figure(f"The program {output}", subtitle=subtitle, height=130 + _ROW_HEIGHT * (max(rows.values()) + 1))
     figure.add_traces([_edge(*edge, across, rows, colours[edge[0][0]]) for edge in sorted(edges)])
     boxes = [

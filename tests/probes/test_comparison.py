@@ -89,6 +89,11 @@ def test_a_compiled_policy_is_compared_as_an_agent():
     assert "accuracy" in repr(result)
 
 
+def test_an_agent_made_from_a_compiled_policy_keeps_its_variables():
+    agent = si.Agent.from_model(policy(rasp.first_descent()))
+    assert "descent" in set(si.compare(agent, si.reference_agent(length=5)).readout.variable)
+
+
 def test_two_agents_and_their_bare_models():
     first, second, inputs = random_agent(4, seed=0), random_agent(4, seed=1, n_layers=2), si.permutations(4)
     for pair in [(first, second), (first, second.model), (first.model, second.model)]:
@@ -107,6 +112,14 @@ def test_one_input_is_enough_and_a_sorted_one_has_no_metrics():
 def test_inputs_are_those_that_both_models_take(sort):
     result = si.compare(sort, rasp.compile(rasp.sort_unique(), range(2, 9), 6))
     assert (result.n_inputs, result.agreement) == (6, 1)  # the orders of 2, 3 and 4
+
+
+def test_a_sort_that_may_output_none_is_scored(sort):
+    rank = rasp.SelectorWidth(rasp.Select(rasp.tokens, rasp.tokens, rasp.Comparison.LT))
+    naive = rasp.compile(rasp.Aggregate(rasp.Select(rank, rasp.indices, rasp.Comparison.EQ), rasp.tokens), range(5), 4)
+    result = si.compare(naive, sort)
+    assert result.agreement == 120 / 625  # the inputs without repeats
+    assert result.metrics.query("metric == 'sequence_accuracy'").value.tolist() == [120 / 625, 1]
 
 
 def test_noise_cannot_be_read_and_a_scalar_code_can():

@@ -94,6 +94,13 @@ def test_close_numbers_get_double_precision():
     assert compiled.model.W_E.element_size() == 8
 
 
+@pytest.mark.parametrize("unit", [1e-15, 0.1, 1e20])
+def test_means_are_right_at_any_scale(unit):
+    vocab = [unit, 2 * unit, -3 * unit]
+    sign = rasp.Map(np.sign, Aggregate(UP_TO, rasp.numerical(tokens)))
+    assert sign(vocab) == rasp.compile(sign, vocab, 3)(vocab) == [1, 1, 0]
+
+
 def test_an_or_over_different_operations():
     either = Select(tokens, tokens, Comparison.LT) | ~Select(indices, indices, Comparison.GEQ)
     batch = list(itertools.product(range(3), repeat=4))
