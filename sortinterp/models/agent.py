@@ -80,6 +80,8 @@ class Agent(TrainedModel):
             length: For a compiled policy, the number of items; the most that it can take unless given.
         """
         source = adapted(model)
+        if source.kind == "sorter":
+            raise TypeError("this needs an agent, which chooses swaps, but got a sorter, which outputs a sequence.")
         if isinstance(source, Agent) or is_hooked_transformer(model):
             architecture = source.network.architecture
             adapter = source.adapter if isinstance(source, Agent) else Adapter.for_agent(architecture.d_vocab)

@@ -13,6 +13,8 @@ from sortinterp.tasks.sequences import as_batch, ranks
 
 Tokens = Int[np.ndarray, " length"]
 
+_BAR, _BACKGROUND = (0, 114, 178), (255, 255, 255)
+
 
 class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
     """Sort a permutation of 0..length-1. Action i swaps the items at positions i and i+1.
@@ -22,7 +24,7 @@ class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
     removing an inversion and loses 0.1 for adding one. Registration adds Gymnasium's time limit of 1,000 steps.
     """
 
-    metadata = {"render_modes": ["ansi", "human"], "render_fps": 4}  # noqa: RUF012 (Gymnasium's convention)
+    metadata = {"render_modes": ["ansi", "human", "rgb_array"], "render_fps": 4}  # noqa: RUF012 (Gymnasium's convention)
 
     def __init__(self, length: int = 6, reward: str = "sparse", render_mode: str | None = None) -> None:
         self.length = checked_length(length)
@@ -54,10 +56,13 @@ class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
         return self._observe(), reward, terminated, False, {}
 
     def render(self) -> Any:
-        """The sequence as text, with the pair that was last swapped in brackets."""
+        """The sequence as text, with the pair that was last swapped in brackets; or as a picture of bars."""
         if self.render_mode is None:
             gymnasium.logger.warn('render() needs a mode: pass render_mode="ansi" to gymnasium.make.')
             return None
+        if self.render_mode == "rgb_array":
+            is_bar = np.arange(self.length)[::-1, None] <= self._tokens
+            return np.where(is_bar[..., None], _BAR, _BACKGROUND).astype(np.uint8).repeat(16, axis=0).repeat(16, axis=1)
         items = [str(token) for token in self._tokens]
         if self._last_swap is not None:
             items[self._last_swap] = "[" + items[self._last_swap]

@@ -20,7 +20,8 @@ def _without_tensors(inputs: Any) -> Any:
     if hasattr(inputs, "detach"):
         tensor = inputs.detach().cpu()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    if isinstance(inputs, list | tuple | Iterator):
+    is_column_of_sequences = getattr(inputs, "dtype", None) == np.dtype(object) and inputs.ndim == 1
+    if isinstance(inputs, list | tuple | Iterator) or is_column_of_sequences:
         return [_without_tensors(item) for item in inputs]
     return inputs
 

@@ -16,7 +16,7 @@ from sortinterp.training.kernel.engine import KernelEngine
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, assert_same_weights
 
-ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25}
+ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25, "max_grad_norm": 1e30}
 
 
 def relative_error(ours, theirs):
@@ -46,7 +46,8 @@ def test_outputs_and_gradients_match_autograd(length, variant):
     _, _, log_probabilities, values, advantages = PlainPPO(run, start).samples(played)
     for column, expected in {LOG_PROBABILITY: log_probabilities, OLD_VALUE: values, ADVANTAGE: advantages}.items():
         assert relative_error(facts[:, column], expected.numpy()) < 1e-5
-    for ours, theirs in zip(engine.named(engine.adam.gradient), judge.gradient(played), strict=True):
+    # After one unclipped step, Adam's first moment is a tenth of the gradient.
+    for ours, theirs in zip(engine.named(10 * engine.adam.first_moments), judge.gradient(played), strict=True):
         flat = [np.concatenate([each[name].ravel() for name in ours]) for each in (ours, theirs)]
         assert relative_error(*flat) < 1e-5
         assert np.abs(theirs["blocks.0.attn.b_K"]).max() < 1e-12

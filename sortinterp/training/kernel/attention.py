@@ -4,23 +4,22 @@ It serves any length, any number of heads and any sharpness. `tabulated.py` is f
 """
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Integer
 
-from sortinterp.training.kernel.buffers import Tables
+from sortinterp.training.kernel.buffers import VALUE, Block, Net, Rollout
 from sortinterp.training.kernel.compiling import compiled
 from sortinterp.training.kernel.elementary import exp
 from sortinterp.training.kernel.products import multiply, multiply_transposed
 from sortinterp.training.kernel.simd import LANES, fma, load, maximum, splat, store
 
-States = Integer[np.ndarray, "state length"]
 Rows = Integer[np.ndarray, " sample"]
-Patterns = Float[np.ndarray, "head source sample"]
-Outputs = Float[np.ndarray, "output sample"]
 
 
 @compiled
-def forward(tables: Tables, states: States, rows: Rows, patterns: Patterns, outputs: Outputs) -> None:
-    """The outputs for the states `rows`. The attention to each token and position is left in `patterns`."""
+def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: int) -> None:
+    """Write the outputs for the states `rows` from `lane` on, and keep the attention to each token and position."""
+    tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
+    outputs = block.outputs[lane : lane + len(tables.direct)]
     length, samples = states.shape[1], outputs.shape[1]
     for sample in range(samples):
         last = states[rows[sample], length - 1]
@@ -53,16 +52,11 @@ def forward(tables: Tables, states: States, rows: Rows, patterns: Patterns, outp
 
 
 @compiled
-def backward(
-    tables: Tables,
-    states: States,
-    rows: Rows,
-    patterns: Patterns,
-    slopes: Outputs,
-    pattern_slopes: Float[np.ndarray, "source sample"],
-    table_slopes: Tables,
-) -> None:
-    """Add to `table_slopes` the gradient that the outputs' `slopes` give."""
+def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: int) -> None:
+    """Add to `net.table_slopes` the gradient that the block's slopes from `lane` on give."""
+    tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
+    table_slopes, pattern_slopes = net.table_slopes, block.pattern_slopes
+    slopes = block.slopes[lane : lane + len(tables.direct)]
     length, samples = states.shape[1], slopes.shape[1]
     for sample in range(samples):
         last = states[rows[sample], length - 1]

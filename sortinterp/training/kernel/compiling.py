@@ -28,6 +28,14 @@ def inlined(function: Function) -> Function:
     return numba.njit(forceinline=True, **_INNER)(function)
 
 
+def expanded(function: Function) -> Function:
+    """Paste a function into its callers before they are compiled.
+
+    Numba optimises a function's callees anew with each caller, so a layer that only dispatches is best left out.
+    """
+    return numba.njit(inline="always", **_INNER)(function)
+
+
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk. Its last argument must be `SOURCE_STAMP`."""
     try:

@@ -25,12 +25,15 @@ from sortinterp.training.kernel.buffers import (
     Parameters,
     Rollout,
     Settings,
+    Workspace,
     padded,
+    panels,
     zeros,
 )
 from sortinterp.training.kernel.compiling import SOURCE_STAMP
 from sortinterp.training.kernel.loop import run_updates
-from sortinterp.training.kernel.simd import LANES, WIDE
+from sortinterp.training.kernel.simd import LANES
+from sortinterp.training.kernel.structs import pack
 from sortinterp.training.runs import AgentRun
 from sortinterp.training.streams import Purpose, stream_key
 
@@ -45,22 +48,36 @@ class KernelEngine:
         self._run, self._shapes = run, (shape, critic_architecture(shape))
         self._steps, self._adam_steps = start.steps, start.adam_steps
         self._key_biases = [{"blocks.0.attn.b_K": weights["blocks.0.attn.b_K"]} for weights in start.weights]
-        size = padded(sum(map(Parameters.size, self._shapes)), 2 * WIDE)
-        self.adam = Adam(*(zeros(size) for _ in Adam._fields))
-        for field in ("weights", "first_moments", "second_moments"):
+        sizes = [Parameters.starts(each)[-1] for each in self._shapes]
+        self._starts = 0, sizes[0]
+        self.adam = Adam(*(zeros(sum(sizes)) for _ in Adam._fields))
+        for field in Adam._fields:
             for views, arrays in zip(self.named(getattr(self.adam, field)), getattr(start, field), strict=True):
                 for name, view in views.items():
                     view[...] = arrays[name]
-        self.actor, self.critic = self._net(0), self._net(1)
-        is_tabulated = shape.n_heads == 1 and shape.n_ctx <= tabulated.MAX_LENGTH
-        self.cells = Cells.allocate(shape.n_ctx if is_tabulated else 0)
         self.rollout, self.envs = _rollout(run, start.episodes), _environments(start.episodes)
-        self._blocks = Block.allocate(shape, padded(run.settings.num_envs)), Block.allocate(shape, BLOCK)
-        self._settings = _settings(run)
+        is_tabulated = shape.n_heads == 1 and shape.n_ctx <= tabulated.MAX_LENGTH
+        panel, by_d_head, by_d_model = panels(shape)
+        self.workspace = Workspace(
+            actor=self._net(0),
+            critic=self._net(1),
+            cells=Cells.allocate(shape.n_ctx if is_tabulated else 0),
+            rollout=self.rollout,
+            envs=self.envs,
+            acting=Block.allocate(shape, padded(run.settings.num_envs)),
+            learning=Block.allocate(shape, BLOCK),
+            adam=self.adam,
+            panel=panel,
+            panel_by_d_head=by_d_head,
+            panel_by_d_model=by_d_model,
+            grams=zeros(2, shape.n_ctx, padded(shape.n_ctx)),
+            settings=_settings(run),
+        )
+        self._words = pack(self.workspace)
         self._cancelled = np.zeros(1, bool)
 
     def _parameters(self, flat: Float[np.ndarray, " size"], role: int) -> Parameters:
-        return Parameters.inside(flat[role * Parameters.size(self._shapes[0]) :], self._shapes[role])
+        return Parameters.inside(flat[self._starts[role] :], self._shapes[role])
 
     def named(self, flat: Float[np.ndarray, " size"]) -> Pair:
         """Views of one of `self.adam`'s arrays, under TransformerLens's names."""
@@ -69,25 +86,30 @@ class KernelEngine:
 
     def _net(self, role: int) -> Net:
         shape = self._shapes[role]
-        weights, gradient = self._parameters(self.adam.weights, role), self._parameters(self.adam.gradient, role)
-        folding, slopes = Folding.allocate(shape), Folding.allocate(shape)
+        *_, thin, _, size = Parameters.starts(shape)
+        gradient, folding, slopes = zeros(size), Folding.allocate(shape), Folding.allocate(shape)
         return Net(
-            weights, gradient, folding, slopes, folding.tables(), slopes.tables(), np.float32(shape.d_head**-0.5)
+            weights=self._parameters(self.adam.weights, role),
+            gradient=Parameters.inside(gradient, shape),
+            thin_gradient=gradient[:thin],
+            folding=folding,
+            slopes=slopes,
+            tables=folding.tables(),
+            table_slopes=slopes.tables(),
+            scale=np.float32(shape.d_head**-0.5),
+            start=self._starts[role],
         )
 
     def advance(self, learning_rates: Float[np.ndarray, " updates"]) -> Float[np.ndarray, "1 updates measure"]:
         settings, history = self._run.settings, np.zeros((len(learning_rates), len(MEASURES)))
-        buffers = (self.actor, self.critic, self.cells, self.rollout, self.envs, *self._blocks, self.adam)
         position = (self._steps, self._adam_steps, np.array(learning_rates, np.float64))
         try:
-            done = _interruptibly(
-                lambda: run_updates(*buffers, self._settings, *position, history, self._cancelled, SOURCE_STAMP)
-            )
+            done = _interruptibly(lambda: run_updates(self._words, *position, history, self._cancelled, SOURCE_STAMP))
         except BaseException:
             self._cancelled[0] = True
             raise
         history[done:] = np.nan
-        if not all(np.isfinite(net.folding.table).all() for net in (self.actor, self.critic)):
+        if not all(np.isfinite(net.folding.table).all() for net in (self.workspace.actor, self.workspace.critic)):
             history[-1] = np.nan
         self._steps += len(history) * settings.batch_size
         self._adam_steps += len(history) * settings.update_epochs * settings.num_minibatches
@@ -146,10 +168,9 @@ def _environments(episodes: Episodes) -> Environments:
 
 def _settings(run: AgentRun) -> Settings:
     given = {name: value for name, value in vars(run.settings).items() if name in Settings._fields}
-    with np.errstate(over="ignore"):  # a limit too large for float32 is no limit
-        narrowed = {name: np.float32(value) if isinstance(value, float) else value for name, value in given.items()}
+    largest = float(np.finfo(np.float32).max)  # a limit too large for float32 is no limit
     return Settings(
-        **narrowed,
+        **{name: min(value, largest) for name, value in given.items()},
         shaping=np.float32(SHAPING[run.settings.reward]),
         action_key=stream_key(run.seed, Purpose.ACTIONS),
         reset_key=stream_key(run.seed, Purpose.RESETS),

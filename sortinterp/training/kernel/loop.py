@@ -1,30 +1,25 @@
 """PPO from top to bottom: collect, estimate advantages, update."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt64
 
 from sortinterp.training.engines import MEASURES
 from sortinterp.training.kernel import adam, loss, networks
-from sortinterp.training.kernel.buffers import BLOCK, Adam, Block, Cells, Environments, Net, Rollout, Settings
+from sortinterp.training.kernel.buffers import BLOCK, Workspace
 from sortinterp.training.kernel.compiling import entry_point
 from sortinterp.training.kernel.elementary import random_bits, shuffle
 from sortinterp.training.kernel.rollout import collect, estimate_advantages
 from sortinterp.training.kernel.simd import flush_denormals
+from sortinterp.training.kernel.structs import unpacker
 
 _AVERAGED = MEASURES.index("episode_return")  # the measures before this one are means over minibatches
+
+unpack = unpacker(Workspace)
 
 
 @entry_point
 def run_updates(
-    actor: Net,
-    critic: Net,
-    cells: Cells,
-    rollout: Rollout,
-    envs: Environments,
-    acting: Block,
-    learning: Block,
-    optimiser: Adam,
-    settings: Settings,
+    words: UInt64[np.ndarray, " word"],
     steps_done: int,
     adam_steps: int,
     learning_rates: Float[np.ndarray, " update"],
@@ -33,30 +28,31 @@ def run_updates(
     stamp: np.ndarray,
 ) -> int:
     """Run an update for each learning rate, and give how many were done before a divergence or a cancellation."""
-    was_flushing = flush_denormals(True)
-    batch, actions = settings.num_envs * settings.num_steps, len(actor.tables.direct)
+    work, was_flushing = unpack(words), flush_denormals(True)
+    settings, order, block = work.settings, work.rollout.order, work.learning
+    batch = settings.num_envs * settings.num_steps
     size = batch // settings.num_minibatches
-    use_cells = networks.refold(actor, critic, cells)
+    use_cells = networks.refold(work)
     for update in range(len(learning_rates)):
         measures = history[update]
-        collect(actor, critic, cells, use_cells, rollout, envs, acting, settings, steps_done, measures)
-        estimate_advantages(rollout.facts, settings)
+        collect(work, use_cells, steps_done, measures)
+        estimate_advantages(work.rollout.facts, settings)
         for epoch in range(settings.update_epochs):
-            shuffle(rollout.order, batch, random_bits(random_bits(settings.minibatch_key, steps_done), epoch))
+            shuffle(order, batch, random_bits(random_bits(settings.minibatch_key, steps_done), epoch))
             for first in range(0, batch, size):
-                loss.gather(rollout.facts, rollout.order[first:], size, rollout.minibatch)
+                loss.gather(work.rollout.facts, order[first:], size, work.rollout.minibatch)
                 for start in range(0, size, BLOCK):
-                    rows, outputs, slopes = rollout.order[first + start :], learning.outputs, learning.slopes
-                    networks.forward(actor, critic, cells, use_cells, rollout, rows, learning)
-                    loss.policy_loss(outputs, slopes, actions, rollout.minibatch, start, settings, measures)
-                    loss.value_loss(outputs, slopes, rollout.minibatch, start, settings, measures)
-                    networks.backward(actor, critic, cells, use_cells, rollout, rows, learning)
-                networks.push_to_weights(actor, critic, cells, use_cells)
+                    rows = order[first + start :]
+                    networks.forward(work, use_cells, rows, block)
+                    loss.policy_loss(work, start, measures)
+                    loss.value_loss(work, start, measures)
+                    networks.backward(work, use_cells, rows, block)
+                networks.push_to_weights(work, use_cells)
                 adam_steps += 1
-                if not adam.step(optimiser, adam_steps, learning_rates[update], settings.max_grad_norm) or cancelled[0]:
+                if not adam.step(work, adam_steps, learning_rates[update]) or cancelled[0]:
                     flush_denormals(was_flushing)
                     return update
-                use_cells = networks.refold(actor, critic, cells)
+                use_cells = networks.refold(work)
         for measure in range(_AVERAGED):
             measures[measure] /= settings.update_epochs * settings.num_minibatches
         steps_done += batch

@@ -13,7 +13,7 @@ from sortinterp.training.kernel.buffers import (
     TARGET,
     VALUE,
     WEIGHT,
-    Settings,
+    Workspace,
 )
 from sortinterp.training.kernel.compiling import compiled
 from sortinterp.training.kernel.elementary import exp, log
@@ -40,7 +40,6 @@ _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = map(
 )
 
 Minibatch = Float[np.ndarray, "fact sample"]
-Lanes = Float[np.ndarray, "lane block"]
 
 
 @compiled
@@ -69,16 +68,10 @@ def gather(
 
 
 @compiled
-def policy_loss(
-    outputs: Lanes,
-    slopes: Lanes,
-    actions: int,
-    minibatch: Minibatch,
-    start: int,
-    settings: Settings,
-    measures: Float[np.ndarray, " measure"],
-) -> None:
+def policy_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measure"]) -> None:
     """The clipped surrogate and the entropy bonus, for the block that begins at sample `start`."""
+    outputs, slopes, minibatch = work.learning.outputs, work.learning.slopes, work.rollout.minibatch
+    settings, actions = work.settings, len(work.actor.tables.direct)
     losses = entropies = divergences = clipped = zero = zeros_like(load_wide(outputs, (0, 0)))
     for at in range(0, outputs.shape[1], WIDE):
         action, weight = load_wide(minibatch, (ACTION, start + at)), load_wide(minibatch, (WEIGHT, start + at))
@@ -121,15 +114,10 @@ def policy_loss(
 
 
 @compiled
-def value_loss(
-    outputs: Lanes,
-    slopes: Lanes,
-    minibatch: Minibatch,
-    start: int,
-    settings: Settings,
-    measures: Float[np.ndarray, " measure"],
-) -> None:
+def value_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measure"]) -> None:
     """Half the larger of two squared errors: the value's, and that of the value held near its old one."""
+    outputs, slopes, minibatch = work.learning.outputs, work.learning.slopes, work.rollout.minibatch
+    settings = work.settings
     losses = splat(0)
     for at in range(0, outputs.shape[1], LANES):
         value, old = load(outputs, (VALUE, at)), load(minibatch, (OLD_VALUE, start + at))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from sortinterp.training.kernel.compiling import compiled, inlined
+from sortinterp.training.kernel.compiling import compiled, expanded, inlined
 from sortinterp.training.kernel.simd import LANES, fma, load, registers, splat, store, total, totals
 
 Matrix = Float[np.ndarray, "rows columns"]
@@ -44,26 +44,31 @@ _6x2, _5x2, _4x2, _2x4, _1x4 = _block(6, 2), _block(5, 2), _block(4, 2), _block(
 _6x1, _5x1, _4x1, _2x1, _1x1 = _block(6, 1), _block(5, 1), _block(4, 1), _block(2, 1), _block(1, 1)
 
 
-@compiled
+@expanded
 def multiply(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
     """out = left @ right, using as much of `left` as the rows of `out` and of `right` call for."""
-    top = 0
+    multiply_strided(out, left[::1, ::1], right, np.bool_(add))  # one set of types, transposed or not, is compiled once
+
+
+@compiled
+def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
+    top = left_edge = np.int64(0)
     while top < len(out):
         rows = len(out) - top
         if rows == 6 or rows > 8:
-            _6x1(out, left, right, add, top, _6x2(out, left, right, add, top, 0))
+            _6x1(out, left, right, add, top, _6x2(out, left, right, add, top, left_edge))
             top += 6
         elif rows in (5, 7):
-            _5x1(out, left, right, add, top, _5x2(out, left, right, add, top, 0))
+            _5x1(out, left, right, add, top, _5x2(out, left, right, add, top, left_edge))
             top += 5
         elif rows >= 4:
-            _4x1(out, left, right, add, top, _4x2(out, left, right, add, top, 0))
+            _4x1(out, left, right, add, top, _4x2(out, left, right, add, top, left_edge))
             top += 4
         elif rows >= 2:
-            _2x1(out, left, right, add, top, _2x4(out, left, right, add, top, 0))
+            _2x1(out, left, right, add, top, _2x4(out, left, right, add, top, left_edge))
             top += 2
         else:
-            _1x1(out, left, right, add, top, _1x4(out, left, right, add, top, 0))
+            _1x1(out, left, right, add, top, _1x4(out, left, right, add, top, left_edge))
             top += 1
 
 

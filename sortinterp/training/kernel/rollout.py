@@ -17,11 +17,10 @@ from sortinterp.training.kernel.buffers import (
     TARGET,
     VALUE,
     Block,
-    Cells,
     Environments,
-    Net,
     Rollout,
     Settings,
+    Workspace,
 )
 from sortinterp.training.kernel.compiling import compiled, inlined
 from sortinterp.training.kernel.elementary import exp, log, random_bits, random_fraction, shuffle
@@ -37,19 +36,9 @@ Measures = Float[np.ndarray, " measure"]
 
 
 @compiled
-def collect(
-    actor: Net,
-    critic: Net,
-    cells: Cells,
-    use_cells: bool,
-    rollout: Rollout,
-    envs: Environments,
-    block: Block,
-    settings: Settings,
-    steps_done: int,
-    measures: Measures,
-) -> None:
+def collect(work: Workspace, use_cells: bool, steps_done: int, measures: Measures) -> None:
     """Play `num_steps` steps in each environment, and value the states that they are left in."""
+    rollout, envs, block, settings = work.rollout, work.envs, work.acting, work.settings
     count, tokens, facts = settings.num_envs, rollout.tokens, rollout.facts
     batch = count * settings.num_steps
     for env in range(count):
@@ -59,7 +48,7 @@ def collect(
         tabulated.locate(tokens[env], rollout.cells[env])
 
     _point_at(envs, 0)
-    networks.forward(actor, critic, cells, use_cells, rollout, envs.rows, block)
+    networks.forward(work, use_cells, envs.rows, block)
     for first in range(0, batch, count):
         _choose(block, facts[first : first + count], tokens.shape[1] - 1, settings.action_key, steps_done + first)
         _point_at(envs, first + count)
@@ -67,7 +56,7 @@ def collect(
             # An episode that ran out of time would have gone on, so its last reward gains the value of where it is.
             for env in range(count):
                 tabulated.locate(tokens[first + count + env], rollout.cells[first + count + env])
-            networks.forward(actor, critic, cells, use_cells, rollout, envs.rows, block)
+            networks.forward(work, use_cells, envs.rows, block)
             for env in range(count):
                 if envs.misplaced[env] and not facts[first + env, GOES_ON]:
                     facts[first + env, REWARD] += settings.gamma * block.outputs[VALUE, env]
@@ -77,7 +66,7 @@ def collect(
                 _finish(envs, env, measures)
                 envs.misplaced[env] = _restart(tokens[row], random_bits(settings.reset_key, steps_done + first + env))
             tabulated.locate(tokens[row], rollout.cells[row])
-        networks.forward(actor, critic, cells, use_cells, rollout, envs.rows, block)
+        networks.forward(work, use_cells, envs.rows, block)
     for env in range(count):
         facts[batch + env, OLD_VALUE] = block.outputs[VALUE, env]
 

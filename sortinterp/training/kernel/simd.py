@@ -179,15 +179,21 @@ def store(_, array, index, vector):
     return types.none(array, index, vector), lower
 
 
-@intrinsic(prefer_literal=True)
-def registers(_, count):
-    """An indexable group of vectors. Once loops of constant length are unrolled, they live in registers."""
+def _group_of(kind: types.Type) -> Any:
+    @intrinsic(prefer_literal=True)
+    def group(_, count):
+        """An indexable group of values. Once loops of constant length are unrolled, they live in registers."""
 
-    def lower(context, builder, signature, values):
-        group = cgutils.alloca_once(builder, ir.ArrayType(ir.VectorType(_FLOAT, LANES), count.literal_value))
-        return cgutils.gep_inbounds(builder, group, 0, 0)
+        def lower(context, builder, signature, values):
+            slots = cgutils.alloca_once(builder, ir.ArrayType(context.get_data_type(kind), count.literal_value))
+            return cgutils.gep_inbounds(builder, slots, 0, 0)
 
-    return types.CPointer(Vector(LANES))(count), lower
+        return types.CPointer(kind)(count), lower
+
+    return group
+
+
+registers, index_registers = _group_of(Vector(LANES)), _group_of(types.uint64)
 
 
 @intrinsic

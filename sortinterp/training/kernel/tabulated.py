@@ -10,7 +10,7 @@ token, so that position has one cell for each.
 import numpy as np
 from jaxtyping import Float, Integer
 
-from sortinterp.training.kernel.buffers import ACTOR_TOTAL, CRITIC_TOTAL, LOGITS, VALUE, Cells, Tables
+from sortinterp.training.kernel.buffers import ACTOR_TOTAL, CRITIC_TOTAL, LOGITS, VALUE, Block, Cells, Rollout, Tables
 from sortinterp.training.kernel.compiling import compiled, inlined
 from sortinterp.training.kernel.elementary import exp
 from sortinterp.training.kernel.products import clear_rows
@@ -18,6 +18,7 @@ from sortinterp.training.kernel.simd import (
     LANES,
     Vector,
     fma,
+    index_registers,
     load,
     registers,
     splat,
@@ -33,11 +34,10 @@ MAX_LENGTH = 16  # the cells grow with the cube of the length, and beyond this c
 # than exp(_MAX_SPAN), no sample's denominator comes near underflow. Sharper attention takes the general pass.
 _MAX_SPAN = 40.0
 
+_HALF = LANES // 2
 _CRITIC_LANES = np.isin(np.arange(2 * LANES), (CRITIC_TOTAL, VALUE)).astype(np.float32)
 
-Addresses = Integer[np.ndarray, "state length"]
 Rows = Integer[np.ndarray, " sample"]
-Lanes = Float[np.ndarray, "lane sample"]
 
 
 @inlined
@@ -120,8 +120,9 @@ def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
 
 
 @compiled
-def forward(terms: Float[np.ndarray, "vector cell lane"], addresses: Addresses, rows: Rows, outputs: Lanes) -> None:
+def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
     """The outputs for the states `rows`, with the reciprocals of the denominators in their first two rows."""
+    terms, addresses, outputs = cells.terms, rollout.cells, block.outputs
     length, sums = addresses.shape[1], registers(LANES)
     for at in range(0, outputs.shape[1], LANES):
         for vector in range(len(terms)):
@@ -142,11 +143,11 @@ def forward(terms: Float[np.ndarray, "vector cell lane"], addresses: Addresses, 
 
 
 @compiled
-def backward(
-    term_slopes: Float[np.ndarray, "vector cell lane"], addresses: Addresses, rows: Rows, outputs: Lanes, slopes: Lanes
-) -> None:
+def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
     """Add to `term_slopes` the gradient that the outputs' `slopes` give."""
+    term_slopes, addresses, outputs, slopes = cells.term_slopes, rollout.cells, block.outputs, block.slopes
     length, group = addresses.shape[1], registers(LANES)
+    states, found = index_registers(_HALF), index_registers(_HALF)
     for at in range(0, outputs.shape[1], LANES):
         # Through the division: numerators get slope / denominator, and a denominator gets -sum(output x that).
         share, moment = load(outputs, (ACTOR_TOTAL, at)), splat(0)
@@ -163,10 +164,16 @@ def backward(
             for slot in range(LANES):
                 group[slot] = load(slopes, (vector * LANES + slot, at))
             transpose(group)
-            for position in range(length):
-                for slot in range(LANES):
-                    cell = (vector, 0, addresses[rows[np.uint64(at + slot)], position])
-                    store(term_slopes, cell, load(term_slopes, cell) + group[slot])
+            for half in range(0, LANES, _HALF):
+                for slot in range(_HALF):
+                    states[slot] = rows[np.uint64(at + half + slot)]
+                for position in range(length):
+                    # Read the addresses before any store, which might alias them for all the processor knows.
+                    for slot in range(_HALF):
+                        found[slot] = addresses[states[slot], position]
+                    for slot in range(_HALF):
+                        cell = (vector, 0, found[slot])
+                        store(term_slopes, cell, load(term_slopes, cell) + group[half + slot])
 
 
 @compiled
