@@ -34,7 +34,7 @@ def main() -> None:
         wrong = ""
         if program is rasp.sort:
             inputs = np.random.default_rng(1).integers(values, size=(FRESH_INPUTS, length))
-            wrong = f"{(compiled(inputs) != np.sort(inputs)).any(axis=1).sum()} of {FRESH_INPUTS}"
+            wrong = f"{np.not_equal(compiled(inputs), np.sort(inputs)).any(axis=1).sum()} of {FRESH_INPUTS}"
         shape, checked = compiled.network.architecture, compiled.check.inputs if compiled.check else 0
         print(
             f"{program.__name__:<15}{length:>8}{values:>8}{shape.n_layers:>8}{shape.n_heads:>7}{shape.d_model:>9}"
