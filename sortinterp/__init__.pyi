@@ -30,6 +30,7 @@ from .probes.truncation import low_rank as low_rank
 from .rasp.tracr_import import from_tracr as from_tracr
 from .studies.sweeping import sweep as sweep
 from .tasks.permutations import permutations as permutations
+from .training.imitation import imitate as imitate
 from .training.ppo import train_agent as train_agent
 from .training.runs import TrainingDiverged as TrainingDiverged
 from .training.supervised import train_sorter as train_sorter
