@@ -11,10 +11,13 @@ from .probes.causal import causal_tests as causal_tests
 from .probes.certificates import certify as certify
 from .probes.circuit_tables import circuits as circuits
 from .probes.comparison import compare as compare
+from .probes.compression import prune as prune
+from .probes.compression import quantize as quantize
 from .probes.entropy import attention_entropy as attention_entropy
 from .probes.evaluation import evaluate as evaluate
 from .probes.evaluation import evaluate_inputs as evaluate_inputs
 from .probes.failure_analysis import failures as failures
+from .probes.head_ablation import ablate_heads as ablate_heads
 from .probes.interventions import intervene as intervene
 from .probes.lens import logit_attribution as logit_attribution
 from .probes.lens import logit_lens as logit_lens

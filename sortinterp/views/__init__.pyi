@@ -18,6 +18,7 @@ from .figures import Figure as Figure
 from .findings import causal_tests as causal_tests
 from .findings import failures as failures
 from .findings import linear_probe as linear_probe
+from .head_maps import ablate_heads as ablate_heads
 from .llc_figures import llc_calibration as llc_calibration
 from .llc_figures import llc_over_training as llc_over_training
 from .llc_figures import llc_traces as llc_traces

@@ -1,0 +1,101 @@
+"""Pruning and quantising an agent's weight matrices, each into a new agent."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from sortinterp import checks
+from sortinterp.models.agent import Agent
+from sortinterp.models.network import Network, check_finite
+from sortinterp.probes.hooks import probed_agent
+
+Matrices = Float[np.ndarray, "matrix entry"]
+
+WEIGHT_GROUPS = {"all": "", "attention": ".attn.", "mlp": ".mlp.", "embeddings": "embed."}  # by part of a name
+
+
+def prune(agent: Any, share: float, *, weights: str = "all") -> Agent:
+    """A new agent, in which the smallest entries of each weight matrix are zero.
+
+    Each head's matrices are pruned on their own, and biases are kept. Nothing is retrained.
+
+    Args:
+        agent: An agent, or a `HookedTransformer` of the shape of one. It is left as it is.
+        share: The share of each matrix to set to zero, from 0 to 1, rounded to a whole number of entries. Entries that
+            are zero already count towards it.
+        weights: The matrices to prune: `"attention"`, `"mlp"`, `"embeddings"` (token, position and output) or `"all"`.
+
+    Returns:
+        An agent whose `training.methods` ends in `"prune"`, and whose `training.settings["compression"]` lists what
+        was done. It has no snapshots and no optimiser state.
+
+    Example:
+        >>> pruned = si.prune(si.reference_agent(length=4), 0.5)  # most of this agent's weights are zero anyway
+        >>> pruned.training.methods, si.evaluate(pruned).accuracy
+        (('prune',), 1.0)
+    """
+    share = checks.real("share", share, 0, 1)
+
+    def smallest_to_zero(matrices: Matrices) -> Matrices:
+        smallest = np.abs(matrices).argsort(axis=1, kind="stable")[:, : round(share * matrices.shape[1])]
+        np.put_along_axis(matrices, smallest, 0, axis=1)
+        return matrices
+
+    return _compressed(agent, weights, smallest_to_zero, method="prune", share=share)
+
+
+def quantize(agent: Any, bits: int, *, weights: str = "all") -> Agent:
+    """A new agent, in which each weight matrix is rounded to 2^bits - 1 evenly spaced values.
+
+    The values include zero, and span plus and minus the matrix's largest magnitude. Each head's matrices have their own
+    scale, and biases are kept. The weights stay floats: this shows what rounding does, and saves no memory.
+
+    Args:
+        agent: An agent, or a `HookedTransformer` of the shape of one. It is left as it is.
+        bits: From 2, which leaves three values, to 16.
+        weights: As in `prune`.
+
+    Returns:
+        An agent as from `prune`, whose `training.methods` ends in `"quantize"`.
+
+    Example:
+        >>> coarse = si.quantize(si.reference_agent(length=4), bits=2)  # tokens 0 and 1 merge, as do 2 and 3
+        >>> coarse.training.methods, si.evaluate(coarse).accuracy < 1
+        (('quantize',), True)
+    """
+    bits = checks.whole("bits", bits, 2, 16)
+
+    def rounded(matrices: Matrices) -> Matrices:
+        largest = np.abs(matrices).max(axis=1, keepdims=True)
+        step = np.where(largest > 0, largest, 1) / (2 ** (bits - 1) - 1)
+        return np.round(matrices / step) * step
+
+    return _compressed(agent, weights, rounded, method="quantize", bits=bits)
+
+
+def _compressed(agent: Any, weights: str, change: Callable[[Matrices], Matrices], **record: Any) -> Agent:
+    source, weights = probed_agent(agent), checks.one_of("weights", weights, WEIGHT_GROUPS)
+    if alteration := source.network.alteration():
+        raise ValueError(f"the new agent would lack a change made to this one: {alteration}. Undo that first.")
+    arrays = source.network.weights()
+    check_finite(arrays)
+    chosen = {name: array for name, array in arrays.items() if "W_" in name and WEIGHT_GROUPS[weights] in name}
+    if not chosen:
+        raise ValueError(f'this agent has no {weights} weights. Pass weights="all".')
+    for name, array in chosen.items():
+        matrices = array.astype(np.float64).reshape(-1, array.shape[-2] * array.shape[-1])
+        arrays[name] = change(matrices).reshape(array.shape).astype(array.dtype)
+
+    earlier = source.training
+    steps = [*earlier.settings.get("compression", ()), record | {"weights": weights}]
+    training = dataclasses.replace(
+        earlier,
+        methods=(*earlier.methods, record["method"]),
+        settings=earlier.settings | {"compression": steps},
+        state={},
+    )
+    critic = source.critic_network and source.critic_network.copy()
+    return Agent(Network(source.network.architecture, arrays), source.adapter, training, critic)
