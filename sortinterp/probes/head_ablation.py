@@ -64,7 +64,7 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False) -> pd
         return np.bincount(groups, flags, count) / np.where(sizes, sizes, np.nan)
 
     whole, no_heads, *others = (shares(is_correct(ranks, actions)) for actions in choices)
-    columns = {
+    columns: dict[str, Any] = {
         "inputs": sizes,
         "accuracy": whole,
         "accuracy_without": others[: len(labels)],

@@ -25,7 +25,8 @@ SHAPE_LENGTH, SHAPE_STEPS = 6, 1_000_000
 SHAPE_WIDTHS = (4, 16, 64)
 RATE = PPOSettings().learning_rate
 RATES = tuple(RATE * factor for factor in (1 / 16, 1 / 4, 1, 4, 16))
-EARLY_STEP = 10_240  # ten updates
+_BATCH = PPOSettings().batch_size
+WATCHED_UPDATES = tuple((update * _BATCH, (update + 1) * _BATCH) for update in range(0, SHAPE_STEPS // _BATCH, 200))
 
 
 def recipe(length: int) -> dict[str, Any]:

@@ -23,6 +23,8 @@ MECHANISM = {
 }
 RANKS = {"qk_token_rank": "Rank of QK's token part", "ov_position_rank": "Rank of OV's position part"}
 _SCORES = {"accuracy": "Accuracy", "order": "Order"}
+_APART = "heads trained apart"
+_TABLES = ("QK", "OV")
 _METHODS = {"prune": "pruning", "quantize": "quantisation"}
 
 
@@ -102,19 +104,16 @@ def _layers(teachers: pd.DataFrame) -> Findings:
 def _heads(results: pd.DataFrame) -> Findings:
     base = where(results, sweep="recipe", length=LENGTH, d_model=WIDTH)
     for count in design.HEADS:
-        cell, of = where(base, n_heads=count), f"of {count}"
-        whole, opposed = by_seed(cell, "accuracy"), by_seed(cell, "opposed")
-        yield compare(
-            f"Accuracy of the best head {of} alone", by_seed(cell, "accuracy_best_alone"), "all", whole, LOWER
-        )
-        division, null = by_seed(cell, "division"), by_seed(cell, "division_null")
-        yield compare(f"Division of the swaps among {count} heads", division, "untrained agents", null, HIGHER)
-        without = by_seed(cell, "accuracy_without_least")
-        yield compare(f"Accuracy without the least needed head {of}", without, "with all", whole)
-        tosses = pd.Series(1 - 2.0 ** (1 - count), opposed.index)
-        yield compare(f"Agents of {count} heads with both orientations", opposed, "a coin toss for each head", tosses)
+        cell = where(base, n_heads=count)
+        for measure, column, against, reference, needed in [
+            (f"Accuracy of the best of {count} heads alone", "accuracy_best_alone", "all heads", "accuracy", LOWER),
+            (f"Division of the swaps among {count} heads", "division", _APART, "division_null", HIGHER),
+            (f"Accuracy without the least needed of {count}", "accuracy_without_least", "all heads", "accuracy", None),
+            (f"Agents of {count} heads with both orientations", "opposed", _APART, "opposed_null", None),
+        ]:
+            yield compare(measure, by_seed(cell, column), against, by_seed(cell, reference), needed)
         order, single = by_seed(cell, "order"), by_seed(base, "order", n_heads=1)
-        yield compare(f"Order of the best head {of}", order, "a one-head agent", single)
+        yield compare(f"Order of the best of {count} heads", order, "a one-head agent", single)
 
 
 def _compression(kept: pd.DataFrame) -> Questions:
@@ -148,9 +147,9 @@ def _width(shapes: pd.DataFrame) -> Questions:
         large, small = (where(usual, **{size: width}) for width in (WIDE, NARROW))
         return list(_scores(large, f"{size} {WIDE}", small, f"{size} {NARROW}", HIGHER))
 
-    def widened(column: str, measure: str, scale: str) -> Finding:
+    def widened(column: str, measure: str, scale: str, needed: str | None = HIGHER) -> Finding:
         values, reference = by_seed(wide, column), by_seed(narrow, column)
-        return compare(f"{measure}, {wide_name}", values, narrow_name, reference, HIGHER, scale)
+        return compare(f"{measure}, {wide_name}", values, narrow_name, reference, needed, scale)
 
     def trained(column: str, measure: str) -> Finding:
         values, reference = by_seed(wide, column), by_seed(wide, f"{column}_null")
@@ -161,7 +160,8 @@ def _width(shapes: pd.DataFrame) -> Questions:
         "Does d_model help, with d_head held fixed?": effect("d_model"),
         "Does d_head help, with d_model held fixed?": effect("d_head"),
         "Does a wider model move its tables faster?": [
-            widened(f"{table}_moved", f"Change of {table.upper()} in ten updates", "ratio") for table in ("qk", "ov")
+            *(widened(f"{table.lower()}_speed", f"Change of {table} in an update", "ratio") for table in _TABLES),
+            *(widened(f"{table.lower()}_first_speed", f"First change of {table}", "ratio", None) for table in _TABLES),
         ],
         "Does a higher learning rate help a narrow agent?": [
             *_scores(hurried, hurried_name, narrow, "the paper's rate", HIGHER)

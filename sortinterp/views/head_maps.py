@@ -6,7 +6,11 @@ from sortinterp.views.arguments import probe_table
 from sortinterp.views.figures import Figure
 from sortinterp.views.heatmaps import Grid, heatmap
 
-_PANELS = {"accuracy_without": "Without the head", "accuracy_alone": "With the head alone"}
+_PANELS = {
+    "accuracy_without": "Accuracy without the head",
+    "accuracy_alone": "Accuracy with the head alone",
+    "changed": "Choices that change without the head",
+}
 _NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
 
 
@@ -23,9 +27,10 @@ def ablate_heads(table: pd.DataFrame) -> Figure:
     for column, title in _PANELS.items():
         heads = table.pivot_table(column, ["layer", "head"], "swap", dropna=False)
         rows = heads.set_axis([f"L{layer} H{head}" for layer, head in heads.index])
-        rows = pd.concat([rows, table.groupby("swap")[list(_NULLS)].mean().rename(columns=_NULLS).T])
+        if column != "changed":
+            rows = pd.concat([rows, table.groupby("swap")[list(_NULLS)].mean().rename(columns=_NULLS).T])
         grids.append(
             Grid(rows, list(rows.columns), list(rows.index), "swap that the whole agent chooses", "head", title)
         )
     subtitle = "A head is removed by putting its mean output in its place."
-    return heatmap("Head ablations", grids, "accuracy", subtitle=subtitle, limits=(0, 1), columns=2)
+    return heatmap("Head ablations", grids, "share of inputs", subtitle=subtitle, limits=(0, 1), columns=2)

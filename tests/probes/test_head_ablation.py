@@ -91,7 +91,8 @@ def test_a_single_sequence_is_not_its_own_mean():
 @pytest.mark.parametrize("by_swap", [False, True])
 def test_the_view_draws_the_table(by_swap):
     table = si.ablate_heads(random_agent(4, scale=2.0, n_heads=2), by_swap=by_swap)
-    without, alone = (np.array(trace.z, float) for trace in si.views.ablate_heads(table).data)
+    without, alone, changed = (np.array(trace.z, float) for trace in si.views.ablate_heads(table).data)
     np.testing.assert_allclose(without[:2].ravel(), table.accuracy_without)
+    np.testing.assert_allclose(changed.ravel(), table.changed)
     np.testing.assert_allclose(alone[:2].ravel(), table.accuracy_alone)
     np.testing.assert_allclose(alone[2:], table.query("head == 0")[["accuracy", "accuracy_no_heads"]].T)

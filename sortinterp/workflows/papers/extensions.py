@@ -24,6 +24,7 @@ from sortinterp.workflows.study import Study, Sweep
 from sortinterp.workflows.workspace import Workspace
 
 _IMITATION_STEPS = 2000
+_HEAD_NULLS = [f"{name}_null" for name in measures.HEAD_COLUMNS]
 
 
 def _sweeps(quick: bool) -> dict[str, Sweep]:
@@ -31,7 +32,8 @@ def _sweeps(quick: bool) -> dict[str, Sweep]:
     seeds = design.SEEDS[:FEWEST_SEEDS] if quick else design.SEEDS
     recipe = {length: design.recipe(length) | {"length": length, "seed": seeds} for length in design.LENGTHS}
     base = recipe[LENGTH] | {"d_model": WIDTH}
-    paper = {"length": design.SHAPE_LENGTH, "steps": design.SHAPE_STEPS, "seed": seeds, "snapshots": design.EARLY_STEP}
+    paper: dict[str, Any] = {"length": design.SHAPE_LENGTH, "steps": design.SHAPE_STEPS, "seed": seeds}
+    paper["snapshots"] = [step for update in design.WATCHED_UPDATES for step in update]
     widths = design.SHAPE_WIDTHS[::2] if quick else design.SHAPE_WIDTHS
     shapes = [paper | {"d_model": widths, "d_head": widths}]
     if quick:
@@ -53,15 +55,25 @@ def _measured(work: Workspace, runs: pd.DataFrame, measure: Callable[[Agent], An
     return runs.merge(work.jobs(measure.__name__, jobs, **options).rename(columns={"job": "path"}), on="path")
 
 
+def _with_heads_apart(work: Workspace, several: pd.DataFrame, single: pd.DataFrame) -> pd.DataFrame:
+    """Add the nulls of the head measures: those of as many one-head agents, trained apart and joined afterwards."""
+    paths, nulls = where(single, length=LENGTH, d_model=WIDTH).sort_values("seed").path, []
+    agents = [load(work.folder / path) for path in paths]
+    for seed, count in zip(several.seed, several.n_heads, strict=True):
+        joined = measures.side_by_side([agents[(seed + head) % len(agents)] for head in range(count)])
+        nulls.append({f"{name}_null": value for name, value in measures.heads(joined).items()})
+    return several.join(pd.DataFrame(nulls, several.index))
+
+
 def _results(work: Workspace) -> pd.DataFrame:
     """Every PPO agent."""
     recipe, shapes = (work.runs[name].assign(sweep=name) for name in ("recipe", "shapes"))
     single = _measured(work, _measured(work, where(recipe, n_heads=1), measures.causes), measures.tables)
-    several = _measured(work, recipe[recipe.n_heads > 1], measures.heads)
-    shapes = _measured(work, _measured(work, shapes, measures.tables), measures.movement)
+    several = _with_heads_apart(work, _measured(work, recipe[recipe.n_heads > 1], measures.heads), single)
+    shapes = _measured(work, _measured(work, shapes, measures.tables), measures.speeds)
     table = pd.concat([single, several, shapes])
     table = table.sort_values(["sweep", "length", "n_heads", "d_model", "d_head", "learning_rate", "seed"])
-    columns = dict.fromkeys(["sweep", *table.columns.drop("path"), *measures.HEAD_COLUMNS, "path"])
+    columns = dict.fromkeys(["sweep", *table.columns.drop("path"), *measures.HEAD_COLUMNS, *_HEAD_NULLS, "path"])
     return table.reindex(columns=list(columns)).reset_index(drop=True)
 
 

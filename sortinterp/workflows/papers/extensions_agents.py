@@ -23,7 +23,9 @@ def chosen_agents(done: Reproduction) -> list[Pretrained]:
         "two-layers": (f"length {LENGTH} with two layers, by imitation", where(taught, n_layers=2)),
     }
     return [
-        _pretrained(done, name, f"The most accurate of {len(cell)} agents of {words}", cell.loc[cell.accuracy.idxmax()])
+        _pretrained(
+            done, name, f"The most accurate of {len(cell)} agents of {words}", cell.iloc[cell.accuracy.argmax()]
+        )
         for name, (words, cell) in cells.items()
         if len(cell)
     ]

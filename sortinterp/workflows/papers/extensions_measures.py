@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import block_diag
 
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold
+from sortinterp.models.network import Network
 from sortinterp.probes.causal import causal_tests
 from sortinterp.probes.circuit_tables import circuits
 from sortinterp.probes.compression import prune, quantize
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.head_ablation import ablate_heads
-from sortinterp.studies.extensions_design import EARLY_STEP, LEVELS
+from sortinterp.studies.extensions_design import LEVELS, WATCHED_UPDATES
 from sortinterp.studies.extensions_questions import RANKS
 from sortinterp.tasks.permutations import descents, permutations
 from sortinterp.training.runs import initial_agent
 
 Row = dict[str, Any]
 SAMPLES = 4096  # the inputs of the causal tests and ablations
-HEAD_COLUMNS = ("accuracy_best_alone", "accuracy_without_least", "division", "division_null", "opposed")
+HEAD_COLUMNS = ("accuracy_best_alone", "accuracy_without_least", "division", "opposed")
 COMPRESSION_COLUMNS = (
     "method",
     "level",
@@ -53,19 +56,43 @@ def causes(agent: Agent) -> Row:
 
 def tables(agent: Agent) -> Row:
     """The ranks of a one-head agent's tables, and OV's likeness to adjacent differences, beside those it began with."""
-    row = {}
+    row: Row = {}
     for suffix, model in (("", agent), ("_null", _untrained(agent))):
         summary = circuits(model).summary.iloc[0]
         row |= {f"{name}{suffix}": summary[name] for name in RANKS} | {f"cosine{suffix}": abs(summary.adjacent_cosine)}
     return row
 
 
-def movement(agent: Agent) -> Row:
-    """The root mean square change of the folded tables in the first updates, without what softmax ignores."""
-    before, after = fold(_untrained(agent)), fold(agent.snapshots[EARLY_STEP])
-    qk = (after.qk - before.qk).reshape(-1, agent.length)  # a row's token part, and then its position part
-    changes = {"qk_moved": qk, "ov_moved": after.ov - before.ov}
-    return {name: float(np.sqrt(change.var(axis=-1).mean())) for name, change in changes.items()}
+def _changes(before: Agent, after: Agent) -> list[float]:
+    """The mean square change of QK and of OV, without what softmax ignores."""
+    old, new = fold(before), fold(after)
+    qk = (new.qk - old.qk).reshape(-1, before.length)  # a row's token part, and then its position part
+    return [change.var(axis=-1).mean() for change in (qk, new.ov - old.ov)]
+
+
+def speeds(agent: Agent) -> Row:
+    """The root mean square change of the folded tables in one update: the first, and all that were watched."""
+    changes = np.array([_changes(agent.snapshots[start], agent.snapshots[end]) for start, end in WATCHED_UPDATES])
+    names = ("qk_first_speed", "ov_first_speed", "qk_speed", "ov_speed")
+    return dict(zip(names, np.sqrt([*changes[0], *changes.mean(axis=0)]), strict=True))
+
+
+def side_by_side(agents: Sequence[Agent]) -> Agent:
+    """One agent with a head from each of several one-head agents of one shape. Its logits are the sum of theirs."""
+    shape, parts, count = agents[0].network.architecture, [each.network.weights() for each in agents], len(agents)
+    joined = dataclasses.replace(shape, n_heads=count, d_model=count * shape.d_model)
+    weights = {}
+    for name, size in joined.parameter_shapes().items():
+        arrays, kind = [part[name] for part in parts], name.rpartition(".")[2]
+        if kind in ("W_Q", "W_K", "W_V", "W_O"):  # each head reads and writes only its own part of the residual stream
+            flip = (0, 1, 2) if kind == "W_O" else (0, 2, 1)
+            blocks = block_diag(*(array.transpose(flip)[0] for array in arrays))
+            weights[name] = blocks.reshape(count, shape.d_head, -1).transpose(flip).reshape(size)
+        elif kind == "b_U":
+            weights[name] = np.sum(arrays, axis=0)
+        else:
+            weights[name] = np.concatenate(arrays, axis=1 if kind in ("W_E", "W_pos") else 0)
+    return Agent(Network(joined, weights))
 
 
 def division(by_swap: pd.DataFrame) -> float:
@@ -85,7 +112,6 @@ def heads(agent: Agent) -> Row:
         "accuracy_best_alone": ablated.accuracy_alone.max(),
         "accuracy_without_least": ablated.accuracy_without.max(),
         "division": division(ablate_heads(agent, samples, by_swap=True)),
-        "division_null": division(ablate_heads(_untrained(agent), samples, by_swap=True)),
         "opposed": float(evaluate(agent, samples).heads.orientation.nunique() > 1),
     }
 

@@ -57,10 +57,13 @@ def _add_answers(page: Page, done: Reproduction, topic: str) -> None:
     for question, findings in where(done.tables["answers"], topic=topic).groupby("question", sort=False):
         tested = findings[findings.verdict != answers.NOT_TESTED]
         caption = f"{question} {findings.answer.iloc[0]}."
-        if tested.empty:
-            page.paragraph(caption)
-        else:
-            page.table(answers.readable(tested), caption)
+        page.note(caption)
+        if len(tested):
+            page.table(answers.readable(tested))
+
+
+def _with_causal_nulls(agents: pd.DataFrame) -> pd.DataFrame:
+    return agents.assign(**{f"{name}_null": agents.accuracy_null for name in _CAUSES if f"{name}_null" not in agents})
 
 
 def _counted(flags: pd.Series) -> str:
@@ -95,7 +98,7 @@ def _lengths(page: Page, done: Reproduction) -> None:
         "least that could hold a solution."
     )
     _add_answers(page, done, "lengths")
-    agents = recipe_agents(done.results)
+    agents = _with_causal_nulls(recipe_agents(done.results))
     page.view(
         lines("Width and length", agents, "d_model", _WIDTH_AXIS, _SCORES, "length"), "All agents, accurate or not."
     )
@@ -115,7 +118,7 @@ def _imitation(page: Page, done: Reproduction) -> None:
     )
     _add_answers(page, done, "imitation")
     _add_answers(page, done, "layers")
-    teachers = done.tables["teachers"]
+    teachers = _with_causal_nulls(done.tables["teachers"])
     groups = {
         "reward": where(teachers, teacher="reward"),
         "imitation": where(teachers, teacher="imitation", n_layers=1),
@@ -131,7 +134,8 @@ def _heads(page: Page, done: Reproduction) -> None:
         f"These agents have length {LENGTH} and width {WIDTH}, and each head has that width too. A head is removed by "
         "putting its mean output in its place. Division is how many more choices change if the most needed head is "
         "removed for each swap, and not one head for all swaps: it is zero for copies, and for one head that does "
-        "everything. Both orientations means that attention rises with the token in one head and falls in another."
+        "everything. Both orientations means that attention rises with the token in one head and falls in another. "
+        "Heads differ by chance too, so the null is an agent joined from one-head agents that were trained apart."
     )
     _add_answers(page, done, "heads")
     agents = done.results[done.results.n_heads > 1]
@@ -166,7 +170,8 @@ def _width(page: Page, done: Reproduction) -> None:
     page.section("Why width helps").paragraph(
         f"These agents have the paper's settings, length {design.SHAPE_LENGTH} and {compact(design.SHAPE_STEPS)} "
         "steps. The effect of d_model is averaged over the values of d_head, and the reverse. Adam moves a weight by "
-        "about the learning rate, so a table that sums over more weights may move faster. A rank is the exponential "
+        "about the learning rate, so a table that sums over more weights may move faster; that is measured in "
+        "one update of every 200. A rank is the exponential "
         "of the entropy of a centred table's singular values; its null is the same agent before training."
     )
     _add_answers(page, done, "width")
