@@ -28,6 +28,8 @@ def _read_typed_number(text: str) -> Decimal | None:
     match = _TYPED_NUMBER.fullmatch(" ".join(text.lower().split()))
     if match is None or (match["separator"] and match["suffix"]):  # "1,500k" may mean 1.5k
         return None
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", match[0]):  # "1.000" may mean one or a thousand
+        return None
     return Decimal(re.sub("[, _]", "", match["digits"])) * _SUFFIXES[match["suffix"]]
 
 

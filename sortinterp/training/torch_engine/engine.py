@@ -61,6 +61,8 @@ class TorchEngine:
             for rate in torch.tensor(learning_rates, dtype=torch.float32, device=self._device):
                 self._rate.copy_(rate)
                 measures.append(self._update())
+            # A last step can leave weights that are finite, but too large to run.
+            measures[-1] = measures[-1].masked_fill(~self.updater.can_run(self.population), math.nan)
         return torch.stack(measures, dim=1).cpu().numpy()
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from sortinterp.models.configs import critic_architecture
@@ -65,6 +65,12 @@ class Updater:
             measured.append(measures.masked_fill(~norm.isfinite(), math.nan))
         population.steps.add_(self.settings.batch_size)
         return torch.cat([torch.stack(measured).mean(dim=0), episode_sums(rollout)], dim=1)
+
+    @torch.no_grad()
+    def can_run(self, population: Population) -> Bool[Tensor, "agent 1"]:
+        """Whether each agent's outputs are finite in the states that its environments are in."""
+        outputs = torch.cat([network(population.tokens) for network in self._networks(population.weights)], dim=1)
+        return outputs.isfinite().flatten(1).all(dim=1, keepdim=True)
 
     def _networks(self, weights: Float[Tensor, "agent size"]) -> tuple[Forward, Forward]:
         actor, critic = (bind(named) for bind, named in zip(self._binders, self.layout.named(weights), strict=True))

@@ -1,0 +1,22 @@
+import subprocess
+import sys
+
+import sortinterp as si
+
+
+def test_every_export_exists_and_has_a_docstring():
+    for package in (si, si.views, si.rasp):
+        for name in set(package.__all__) - {"__version__", "tokens", "indices", "length"}:  # these are values
+            assert getattr(package, name).__doc__, name
+
+
+def test_importing_loads_nothing_heavy_and_the_kernel_path_never_loads_torch(tmp_path):
+    script = """
+import sys
+import sortinterp as si
+assert not {"torch", "numba", "pandas", "plotly", "scipy"} & set(sys.modules)
+agent = si.load(si.train_agent(si.reference_agent(3), 1024).save("agent.safetensors"))
+print(si.evaluate(agent).accuracy, {"torch", "transformer_lens"} & set(sys.modules))
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout == "1.0 set()\n", run.stderr
