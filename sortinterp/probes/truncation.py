@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sortinterp import checks
+from sortinterp.probes.compression import WEIGHT_GROUPS
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import probed
 from sortinterp.probes.llc import listed
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     import pandas as pd
     import torch
 
-_MARKS = {"all": "", "attention": ".attn.", "mlp": ".mlp.", "embeddings": "embed."}  # by part of a parameter's name
 _RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
 
 
@@ -40,7 +40,7 @@ def low_rank(
     """
     import pandas as pd
 
-    mark = _MARKS[checks.one_of("weights", weights, _MARKS)]
+    mark = WEIGHT_GROUPS[checks.one_of("weights", weights, WEIGHT_GROUPS)]
     matrices = [each for name, each in probed(model).model.named_parameters() if "W_" in name and mark in name]
     if not matrices:
         raise ValueError(f'this model has no {weights} weights. Pass weights="all".')

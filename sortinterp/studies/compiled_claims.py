@@ -80,6 +80,7 @@ def _development(tables: Tables) -> Iterator[Claim]:
 
 def _sparsity(tables: Tables) -> Iterator[Claim]:
     runs, plain = tables["results"], _plain(tables["results"])
+    untrained = tables["history"].query("step == 0").sparsity.mean()
     for l1 in (METHODS_L1[-1], RESULTS_L1[0]):
         cell = runs[runs.l1 == l1]
         yield comparison(
@@ -87,7 +88,8 @@ def _sparsity(tables: Tables) -> Iterator[Claim]:
             difference(cell.sparsity_300, plain.sparsity_300),
             "number",
             note=f"Hoyer sparsity goes from {plain.sparsity_300.mean():.2f} to {cell.sparsity_300.mean():.2f}, while "
-            f"the stream shrinks {plain.residual_size_300.mean() / cell.residual_size_300.mean():.0f} times.",
+            f"the stream shrinks {plain.residual_size_300.mean() / cell.residual_size_300.mean():,.0f} times. "
+            f"An untrained model has {untrained:.2f}. These sort {cell.sequence_accuracy_300.mean():.1%} of inputs.",
         )
     compiled = tables["compiled"].sparsity.mean()
     yield comparison(

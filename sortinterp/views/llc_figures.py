@@ -37,7 +37,7 @@ def llc_traces(estimate: LLCEstimate) -> Figure:
     steps, colour = np.arange(settings.steps), theme.BLUE if estimate.reliable else theme.GREY
     shown = "each chain" if settings.chains <= _MOST_CHAINS else f"{_MOST_CHAINS} of {settings.chains:,} chains"
     for trace in excess[:_MOST_CHAINS]:
-        add_line(figure, steps, trace, shown, colour=theme.faded(colour, 0.25), markers=False)
+        add_line(figure, steps, trace, shown, colour=theme.faded(colour, 0.4), markers=False)
     figure.update_traces(line_width=1)
     window = max(1, settings.steps // 20)
     smooth = pd.Series(excess.mean(axis=0)).rolling(window, center=True, min_periods=window // 2).mean()
