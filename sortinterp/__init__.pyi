@@ -41,5 +41,6 @@ from .version import __version__ as __version__
 from .workflows.catalogue import pretrained as pretrained
 from .workflows.catalogue import results as results
 from .workflows.loading import load as load
+from .workflows.repairing import repair as repair
 from .workflows.reporting import report as report
 from .workflows.reproducing import reproduce as reproduce
