@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -68,12 +69,22 @@ def patch(
     both = _paired(subject.adapter.encode(clean), subject.adapter.encode(corrupted))
     tokens, others = both if noising else both[::-1]
     cells = grid(subject, tokens.shape[1], site, layers, heads, positions)
+    choices_differ = []
 
     def prepare(runner: PatchRunner, rows: slice) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
         own, donor = runner.unpatched(tokens[rows], others[rows])
-        return own, donor.activations, choice_contrast(own.logits, donor.logits) * (1 if noising else -1)
+        contrast = choice_contrast(own.logits, donor.logits)
+        choices_differ.append(bool(contrast.any()))
+        return own, donor.activations, contrast * (1 if noising else -1)
 
-    return _effects(subject, tokens, cells, prepare, metric, reduce, row_name="pair")
+    table = _effects(subject, tokens, cells, prepare, metric, reduce, row_name="pair")
+    if metric == "logit_diff" and not any(choices_differ):
+        warnings.warn(
+            "the clean and corrupted runs choose the same output, so logit_diff is 0 for every patch. "
+            "Pass inputs on which the choices differ, or use metric='kl'.",
+            stacklevel=2,
+        )
+    return table
 
 
 def ablate(

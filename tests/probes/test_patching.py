@@ -82,6 +82,15 @@ def test_logit_diff_keeps_its_sign_when_noising():
     close(table.value, [first[0] - first[2]] * 3 + [second[0] - second[2]])
 
 
+def test_logit_diff_warns_only_where_no_pair_differs_in_its_choice(recwarn):
+    agent, clean, alike, unlike = si.reference_agent(4), [1, 0, 2, 3], [2, 0, 1, 3], [0, 1, 3, 2]
+    with pytest.warns(UserWarning, match="choose the same output"):
+        assert not si.patch(agent, clean, alike, metric="logit_diff").value.any()
+    assert si.patch(agent, clean, [unlike, alike], metric="logit_diff").value.any()
+    assert si.patch(agent, clean, alike, metric="kl").value.any()
+    assert not [each for each in recwarn if "same output" in str(each.message)]
+
+
 @pytest.mark.parametrize("kind", ["agent", "normed", "bos"])
 def test_a_batch_is_the_mean_of_its_pairs_and_a_run_patched_with_itself_is_unchanged(kind):
     model, clean, corrupted = ZOO[kind]()
