@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from sortinterp.studies.width_claims import ACCURATE
+from sortinterp.training.recipes import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
 from sortinterp.training.settings import PPOSettings
 
 SEEDS = range(10)  # the recipe was chosen on other seeds
@@ -31,8 +32,7 @@ WATCHED_UPDATES = tuple((update * _BATCH, (update + 1) * _BATCH) for update in r
 
 def recipe(length: int) -> dict[str, Any]:
     """The steps and settings that train an agent of this length."""
-    steps = {8: 2_000_000, 12: 5_000_000, 16: 8_000_000}[length]
-    return {"steps": steps, "reward": "shaped", "gamma": 0.5, "learning_rate": 1e-3, "anneal_lr": True}
+    return {"steps": LONG_SEQUENCE_STEPS[length], **LONG_SEQUENCES}
 
 
 def where(table: pd.DataFrame, **settings: Any) -> pd.DataFrame:
@@ -52,6 +52,11 @@ def by_seed(table: pd.DataFrame, column: str, **settings: Any) -> pd.Series:
 def recipe_agents(results: pd.DataFrame) -> pd.DataFrame:
     """The one-head agents that the recipe trained."""
     return where(results, sweep="recipe", n_heads=1)
+
+
+def most_accurate(agents: pd.DataFrame) -> pd.Series:
+    """The first of the most accurate rows."""
+    return agents.iloc[int(agents.accuracy.argmax())]
 
 
 def widths_needed(results: pd.DataFrame, length: int) -> pd.Series:

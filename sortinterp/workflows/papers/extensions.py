@@ -20,6 +20,7 @@ from sortinterp.workflows.loading import load
 from sortinterp.workflows.papers import extensions_measures as measures
 from sortinterp.workflows.papers.extensions_agents import chosen_agents
 from sortinterp.workflows.papers.extensions_page import extensions_page
+from sortinterp.workflows.repairing import repair
 from sortinterp.workflows.study import Study, Sweep
 from sortinterp.workflows.workspace import Workspace
 
@@ -69,6 +70,9 @@ def _results(work: Workspace) -> pd.DataFrame:
     """Every PPO agent."""
     recipe, shapes = (work.runs[name].assign(sweep=name) for name in ("recipe", "shapes"))
     single = _measured(work, _measured(work, where(recipe, n_heads=1), measures.causes), measures.tables)
+    single = single.join(
+        _measured(work, where(single, d_model=WIDTH), measures.search).set_index("path").refuted, "path"
+    )
     several = _with_heads_apart(work, _measured(work, recipe[recipe.n_heads > 1], measures.heads), single)
     shapes = _measured(work, _measured(work, shapes, measures.tables), measures.speeds)
     table = pd.concat([single, several, shapes])
@@ -119,10 +123,31 @@ def _compression(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
     return table.reindex(columns=["d_model", "seed", *measures.COMPRESSION_COLUMNS])  # also where none is accurate
 
 
+def _repaired(work: Workspace, source: Any) -> dict[str, Any]:
+    build = functools.partial(repair, load(work.folder / source.path), workers=work.resources.workers, progress=False)
+    agent, path = work.model(f"repaired-{source.path}", build)
+    proved, scores = agent.training.settings["repair"]["proved"], evaluate(agent).to_dict()
+    return {
+        "length": source.length,
+        "seed": source.seed,
+        "proved": proved,
+        **scores,
+        "source": source.path,
+        "path": path,
+    }
+
+
+def _repairs(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
+    """The most accurate agent of each length, repaired. These are no PPO results, and answer no question."""
+    sources = (design.most_accurate(cell) for _, cell in where(recipe_agents(results), d_model=WIDTH).groupby("length"))
+    jobs = {source.path: functools.partial(_repaired, work, source) for source in sources}
+    return work.jobs("repairs", jobs, threads=1).drop(columns="job")
+
+
 def _tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
     results = _results(work)
     tables = {"results": results, "teachers": _teachers(work, results), "compression": _compression(work, results)}
-    return tables | {"answers": extensions_answers(tables)}
+    return tables | {"answers": extensions_answers(tables), "repairs": _repairs(work, results)}
 
 
 STUDY = Study(

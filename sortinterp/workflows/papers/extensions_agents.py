@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from sortinterp.studies import extensions_design as design
@@ -22,13 +23,19 @@ def chosen_agents(done: Reproduction) -> list[Pretrained]:
         "imitation": (f"length {LENGTH}, by imitation", where(taught, n_layers=1)),
         "two-layers": (f"length {LENGTH} with two layers, by imitation", where(taught, n_layers=2)),
     }
-    return [
-        _pretrained(
-            done, name, f"The most accurate of {len(cell)} agents of {words}", cell.iloc[cell.accuracy.argmax()]
-        )
+    trained = [
+        _pretrained(done, name, f"The most accurate of {len(cell)} agents of {words}", design.most_accurate(cell))
         for name, (words, cell) in cells.items()
         if len(cell)
     ]
+    repairs = done.tables["repairs"]
+    return trained + [_repaired(done, row) for _, row in repairs[repairs.proved & (repairs.length > LENGTH)].iterrows()]
+
+
+def _repaired(done: Reproduction, row: Any) -> Pretrained:
+    name, inputs = f"agent-length{row.length}", math.factorial(row.length) - 1
+    description = f"{name} after repair, so no PPO result: proved right on all {inputs:,} unsorted inputs"
+    return Pretrained(f"{name}-repaired", description, load(done.folder / row.path))
 
 
 def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:

@@ -14,6 +14,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold
 from sortinterp.models.network import Network
 from sortinterp.probes.causal import causal_tests
+from sortinterp.probes.certificates import certify
 from sortinterp.probes.circuit_tables import circuits
 from sortinterp.probes.compression import prune, quantize
 from sortinterp.probes.evaluation import evaluate
@@ -52,6 +53,11 @@ def causes(agent: Agent) -> Row:
     paths = {f"accuracy_{test}": tests.accuracy[test] for test in ("qk_token_only", "ov_position_only")}
     donors = tests.donor_accuracy
     return paths | {"donor_accuracy": donors["transplant"], "donor_accuracy_null": donors["baseline"]}
+
+
+def search(agent: Agent) -> Row:
+    """Whether a search for hard inputs finds an error. Finding none proves nothing."""
+    return {"refuted": float(certify(agent, method="search", time_limit=None, progress=False).holds is False)}
 
 
 def tables(agent: Agent) -> Row:

@@ -41,7 +41,7 @@ def extensions_page(done: Reproduction) -> Page:
         "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” stops at length 8, with "
         "one layer and one head. It observes that the last row of attention encodes the order of the tokens, and that "
         f"the agent swaps at that row's largest gap. This run asks what it left open, with {len(done.results)} agents "
-        f"trained by PPO alone and {taught} by imitation. None was repaired. Accurate means right on 99% of the inputs "
+        f"trained by PPO alone and {taught} by imitation. Accurate means right on 99% of the inputs "
         "or more. Up to length 9 those are all the unsorted inputs; beyond, they are 100,000 uniform samples, which "
         "cannot show that an agent is perfect."
     )
@@ -79,6 +79,7 @@ def _recipe(page: Page, done: Reproduction) -> None:
             "Inputs": f"{cell.n_inputs.max():,} ({'all' if cell.exhaustive.all() else 'sampled'})",
             "No error on them": _counted(cell.wrong == 0),
             "Above 99.9%": _counted(cell.accuracy > 0.999),
+            "Error found by search": f"{cell.refuted.sum():.0f} of {len(cell)}",
             "Lowest accuracy": share_text(cell.accuracy.min()),
             "Lowest share sorted": share_text(cell.sorted_share.min()),
         }
@@ -86,8 +87,15 @@ def _recipe(page: Page, done: Reproduction) -> None:
         if len(cell := where(recipe_agents(done.results), length=length, d_model=WIDTH))
     ]
     settings = ", ".join(f"{name}={value!r}" for name, value in design.recipe(LENGTH).items() if name != "steps")
-    page.section("The recipe").paragraph(f"PPO with {settings}. These seeds played no part in choosing it.")
+    page.section("The recipe").paragraph(
+        f"PPO with {settings}. These seeds played no part in choosing it. The search climbs towards inputs on which "
+        "the agent is wrong. It can find errors that samples miss, but finding none proves nothing."
+    )
     page.table(pd.DataFrame(rows), f"Agents of width {WIDTH}, with Wilson's 95% interval for each share of seeds")
+    repairs = done.tables["repairs"][["length", "seed", "proved", "order", "top1"]]
+    names = {"length": "Length", "seed": "Seed", "proved": "Proved right on every input", **_SCORES}
+    caption = "The most accurate agent of each length, after repair. These count in no answer."
+    page.table(repairs.rename(columns=names), caption)
 
 
 def _lengths(page: Page, done: Reproduction) -> None:
