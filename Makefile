@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo test test-slow test-release lint docs bench clean
 
 demo: .venv/installed
 	$(BIN)/sortinterp reproduce width --quick --out runs/demo
@@ -13,11 +13,22 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
 
+# The examples in the docs and docstrings, the site in a browser, and installs from a wheel and from git.
+test-release: docs .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/release
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Executes every tutorial. With SORTINTERP_DOCS_REUSE=1, only those whose code has changed.
+docs: .venv/installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+bench: .venv/installed-bench
+	$(BIN)/python benchmarks/training.py
 
 clean:
 	rm -rf .venv build dist site

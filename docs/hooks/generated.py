@@ -1,0 +1,95 @@
+"""MkDocs hook: replace each `<!-- generated: name arguments -->` line by what the package and `data/` give."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pandas as pd
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.pages import Page
+from mkdocs.utils import get_relative_url
+
+import sortinterp as si
+from sortinterp.studies.claims import readable
+from sortinterp.views import sorter_study_figures, width_figures
+from sortinterp.views.base import SCRIPT_URL_VARIABLE
+from sortinterp.views.scripts import write_scripts
+
+SCRIPTS = "assets/views"
+MARKER = re.compile(r"^<!-- generated: (.+) -->$", re.MULTILINE)
+
+
+def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
+    def generate(marker: re.Match[str]) -> str:
+        name, *arguments = marker[1].split()
+        return GENERATORS[name](*arguments)
+
+    with mock.patch.dict(os.environ, {SCRIPT_URL_VARIABLE: get_relative_url(SCRIPTS, page.url)}):
+        return MARKER.sub(generate, markdown)
+
+
+def on_post_build(config: MkDocsConfig) -> None:
+    write_scripts(Path(config.site_dir) / SCRIPTS)
+
+
+def embedded(view: si.views.View) -> str:
+    return f'<div class="output" data-search-exclude>\n{view._repr_html_()}\n</div>'
+
+
+def markdown_table(table: pd.DataFrame) -> str:
+    rows = [table.columns, ["---"] * len(table.columns), *table.itertuples(index=False)]
+    return "\n".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |" for row in rows)
+
+
+def explorer() -> str:
+    agents = {"Narrow": si.load("agent-narrow"), "Wide": si.load("agent-wide")}
+    return embedded(si.views.explorer(agents, sequence=[3, 1, 2, 6, 5, 4]))
+
+
+def pretrained() -> str:
+    models = si.pretrained()
+    return markdown_table(pd.DataFrame({"Name": "`" + models.name + "`{ .unbroken }", "Model": models.description}))
+
+
+def claims(study: str) -> str:
+    shipped = si.results(study, table="claims")
+    table = readable(shipped)
+    counts = ", ".join(f"{verdict.lower()}: {count}" for verdict, count in table.Verdict.value_counts().items())
+    table["Claim"] += table.pop("Note").map(lambda note: note and f"<br><small>{note}</small>")
+    table["Ours"] += table.pop("95% interval").map(lambda interval: interval and f"<br><small>{interval}</small>")
+    table["Verdict"] = [f"**{word}**{{ .{word.lower().replace(' ', '-')} }}" for word in table.Verdict]
+    origin = f"From `{shipped.attrs['command']}`. Of {len(table)} claims, {counts}."
+    return f'{origin}\n\n<div class="claims" markdown>\n\n{markdown_table(table)}\n\n</div>'
+
+
+def width_figure(name: str) -> str:
+    return embedded(getattr(width_figures, name)(si.results("width")))
+
+
+def sorter_history(*columns: str) -> str:
+    panels = {column: column.replace("_", " ").capitalize() for column in columns}
+    history = si.results("compiled", table="history")
+    return embedded(sorter_study_figures.history_panels(history, "Sorters over training", panels, 2))
+
+
+def reference(package_name: str, *folders: str) -> str:
+    """An entry for each function and class that a package exports from some of sortinterp's folders."""
+    package = {"si": si, "si.views": si.views, "si.rasp": si.rasp}[package_name]
+    modules = tuple(f"sortinterp.{folder}." for folder in folders)
+    entries = []
+    for name in sorted(package.__all__, key=str.lower):
+        member = getattr(package, name)
+        is_definition = inspect.isfunction(member) or inspect.isclass(member)
+        if is_definition and member.__module__.startswith(modules):
+            options = f"{{heading: {package_name}.{name}, toc_label: {name}}}"
+            entries.append(f"::: {member.__module__}.{member.__name__}\n    options: {options}")
+    return "\n\n".join(entries)
+
+
+GENERATORS: dict[str, Callable[..., str]] = {
+    function.__name__: function for function in (explorer, pretrained, claims, width_figure, sorter_history, reference)
+}

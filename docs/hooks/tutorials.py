@@ -1,0 +1,92 @@
+"""MkDocs hook: execute the notebooks in `tutorials/`, and make each a Markdown page with its outputs.
+
+With SORTINTERP_DOCS_REUSE=1, a notebook whose code is unchanged keeps the outputs of the last build.
+"""
+
+import html
+import logging
+import os
+import re
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nbformat
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.exceptions import PluginError
+from mkdocs.structure.files import File, Files
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+from nbformat import NotebookNode
+from traitlets.config import Config
+
+from sortinterp.views.base import SCRIPT_URL_VARIABLE
+
+ROOT = Path(__file__).resolve().parents[2]
+EXECUTED = ROOT / "build" / "tutorials"
+# Two notebooks run at a time, so each keeps to one thread.
+KERNEL_ENVIRONMENT = {SCRIPT_URL_VARIABLE: "../assets/views", "OMP_NUM_THREADS": "1"}
+
+log = logging.getLogger("mkdocs.hooks.tutorials")
+
+
+def on_files(files: Files, config: MkDocsConfig) -> None:
+    sources = sorted((ROOT / "tutorials").glob("*.ipynb"))
+    with ThreadPoolExecutor(2) as pool:
+        for source, notebook in zip(sources, pool.map(executed, sources), strict=True):
+            files.append(File.generated(config, f"tutorials/{source.stem}.md", content=page(notebook, source.name)))
+            files.append(File.generated(config, f"tutorials/{source.name}", abs_src_path=str(source)))
+
+
+def code_cells(notebook: NotebookNode) -> list[NotebookNode]:
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def executed(source: Path) -> NotebookNode:
+    """The notebook with its outputs, from a run in an empty folder."""
+    notebook, kept = nbformat.read(source, 4), EXECUTED / source.name
+    if os.environ.get("SORTINTERP_DOCS_REUSE") == "1" and kept.exists():
+        cells, earlier = code_cells(notebook), code_cells(nbformat.read(kept, 4))
+        if [cell.source for cell in cells] == [cell.source for cell in earlier]:
+            for cell, before in zip(cells, earlier, strict=True):
+                cell.outputs = before.outputs
+            return notebook
+
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        sockets = Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})  # and no open ports
+        client = NotebookClient(notebook, config=sockets, timeout=600, startup_timeout=300, coalesce_streams=True)
+        try:
+            client.execute(cwd=folder, env=os.environ | KERNEL_ENVIRONMENT)
+        except CellExecutionError as error:
+            raise PluginError(f"{source.name} failed. {error}") from error
+    log.info("Executed %s in %.0f s", source.name, time.perf_counter() - start)
+    EXECUTED.mkdir(parents=True, exist_ok=True)
+    nbformat.write(notebook, kept)
+    return notebook
+
+
+def page(notebook: NotebookNode, name: str) -> str:
+    parts = []
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":  # links are written to work in a checkout
+            parts.append(re.sub(r"\.ipynb\)", ".md)", cell.source.replace("](../docs/", "](../")))
+        else:
+            parts.append(f"```python\n{cell.source}\n```")
+            parts += [output_html(output) for output in cell.outputs if not is_progress_bar(output)]
+    parts.insert(1, f"[Download this notebook]({name}){{ .md-button download }}")
+    return "\n\n".join(parts)
+
+
+def is_progress_bar(output: NotebookNode) -> bool:
+    return "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+
+
+def output_html(output: NotebookNode) -> str:
+    data = output.get("data", {"text/plain": output.get("text", "")})
+    if "text/html" in data:
+        content = re.sub(r"<style scoped>.*?</style>", "", data["text/html"], flags=re.DOTALL)  # pandas's own
+    else:
+        content = f"<pre>{html.escape(data['text/plain'].rstrip())}</pre>"
+    return f'<div class="output" data-search-exclude>\n{content}\n</div>'
