@@ -54,5 +54,5 @@ if __name__ == "__main__":
     print(f"import sortinterp: {start_up('-c', 'import sortinterp'):.2f} s")
     print(f"sortinterp --help: {start_up('-m', 'sortinterp.cli', '--help'):.2f} s")
     with tempfile.TemporaryDirectory() as scratch:
-        seconds = start_up("-m", "sortinterp.cli", "train", "--out", f"{scratch}/agent.safetensors", "--force")
+        seconds = start_up("-m", "sortinterp.cli", "train", "--out", f"{scratch}/agent.safetensors")
     print(f"sortinterp train, 1M steps, from start to saved file: {seconds:.2f} s")

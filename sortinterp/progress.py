@@ -5,12 +5,16 @@ import warnings
 from typing import Any
 
 
+def is_watched() -> bool:
+    """Whether output goes to a terminal or a notebook, and not to a log or a pipe."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
 def progress_bar(total: float, description: str, unit: str, show: bool | None = None, **options: Any) -> Any:
     """A tqdm bar. With `show=None` it appears in a terminal or a notebook, and stays out of logs and pipes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # without widgets, the text bar serves
         from tqdm.auto import tqdm
 
-    if show is None:
-        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    show = is_watched() if show is None else show
     return tqdm(total=total, desc=description, unit=unit, unit_scale=total >= 10_000, disable=not show, **options)

@@ -29,7 +29,7 @@ def initial_weights(architecture: Architecture, seed: int, purpose: Purpose = Pu
         weights[name] = np.full(shape, kind == "w", np.float32)
         if kind.startswith("W_"):
             size = weights[name].size
-            weights[name].flat = normals(key, drawn, size) * (INITIAL_GAIN / np.sqrt(architecture.d_model))
+            weights[name].reshape(-1)[:] = normals(key, drawn, size) * (INITIAL_GAIN / np.sqrt(architecture.d_model))
             drawn += size
     return weights
 

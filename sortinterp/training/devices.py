@@ -16,7 +16,7 @@ def checked_device(device: Any) -> str:
         raise ValueError(f'there is no device {device!r}. Use "cpu", "cuda", "cuda:1" or "mps".') from None
     if parsed.type == "cpu":
         return "cpu"
-    backend = getattr(torch, parsed.type, None)
+    backend: Any = getattr(torch, parsed.type, None)
     count = backend.device_count() if hasattr(backend, "device_count") and backend.is_available() else 0
     if (parsed.index or 0) >= count:
         raise ValueError(

@@ -15,8 +15,7 @@ from sortinterp.progress import progress_bar
 from sortinterp.tasks.hard_inputs import mixed_inputs
 from sortinterp.training.devices import checked_device
 from sortinterp.training.imitator import Imitator
-from sortinterp.training.ppo import _architecture_to_train
-from sortinterp.training.runs import check_agent_architecture, checked_snapshots, initial_agent
+from sortinterp.training.runs import architecture_to_train, check_agent_architecture, checked_snapshots, initial_agent
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
@@ -95,7 +94,7 @@ def imitate(
 
 def trainable_architecture(config: Any) -> Architecture:
     """The architecture of a config or an agent, unless it cannot be trained or saved."""
-    architecture = _architecture_to_train(config)
+    architecture = architecture_to_train(config)
     check_agent_architecture(architecture)
     return architecture
 

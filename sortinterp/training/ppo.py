@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.progress import progress_bar
@@ -22,6 +20,7 @@ from sortinterp.training.runs import (
     AgentRun,
     NeverSortedWarning,
     TrainingDiverged,
+    architecture_to_train,
     never_sorted,
     plan_run,
     same_population,
@@ -75,7 +74,7 @@ def train_agent(
         seed = start.training.seed if seed is None else seed
         engine = engine or ("torch" if start.training.engine == "torch" else None)
     arguments = {"seed": 0 if seed is None else seed, "snapshots": snapshots, "engine": engine, "device": device}
-    run = plan_run(_architecture_to_train(config), steps, **arguments, **settings)
+    run = plan_run(architecture_to_train(config), steps, **arguments, **settings)
     record = Record(run, start)
     with progress_bar(record.final_step, "training", "step", progress, initial=record.step) as bar:
         (result,) = _train([record], bar.update)
@@ -84,31 +83,6 @@ def train_agent(
     if never_sorted(result):
         warnings.warn(NEVER_SORTED, NeverSortedWarning, stacklevel=2)
     return result
-
-
-def _architecture_to_train(config: Any) -> Architecture:
-    if isinstance(config, Architecture):
-        return config
-    if isinstance(config, Agent):
-        if config.adapter != Adapter.for_agent(config.length):
-            raise ValueError("a compiled policy cannot be trained. Start from sortinterp.agent_config.")
-        for network in filter(None, (config.network, config.critic_network)):
-            if alteration := network.alteration():
-                raise ValueError(f"training would ignore a change to this agent: {alteration}. Undo that first.")
-        return config.network.architecture
-    if not (dataclasses.is_dataclass(config) and hasattr(config, "initializer_range")):
-        raise TypeError(
-            f"expected a config from sortinterp.agent_config, or an agent, but got {type(config).__name__}. "
-            "To train a HookedTransformer, pass sortinterp.Agent.from_model(model)."
-        )
-    given: Any = config
-    architecture = Architecture.from_config(given)
-    if given.init_mode != "gpt2" or not np.isclose(given.initializer_range, architecture.to_config().initializer_range):
-        raise ValueError(
-            "the config's init_mode or initializer_range differs from the default for its d_model, and PPO draws its "
-            "own first weights. Make a new config, or pass sortinterp.Agent.from_model(HookedTransformer(config))."
-        )
-    return architecture
 
 
 def populations(runs: Iterable[AgentRun], workers: int = 1) -> list[list[AgentRun]]:

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from sortinterp import checks
+from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import agent_architecture
@@ -73,6 +76,32 @@ def plan_run(
     )
 
 
+def architecture_to_train(config: Any) -> Architecture:
+    """The architecture of a config or an agent. One that training would misread is refused."""
+    if isinstance(config, Architecture):
+        return config
+    if isinstance(config, Agent):
+        if config.adapter != Adapter.for_agent(config.length):
+            raise ValueError("a compiled policy cannot be trained. Start from sortinterp.agent_config.")
+        for network in filter(None, (config.network, config.critic_network)):
+            if alteration := network.alteration():
+                raise ValueError(f"training would ignore a change to this agent: {alteration}. Undo that first.")
+        return config.network.architecture
+    if not (dataclasses.is_dataclass(config) and hasattr(config, "initializer_range")):
+        raise TypeError(
+            f"expected a config from sortinterp.agent_config, or an agent, but got {type(config).__name__}. "
+            "To train a HookedTransformer, pass sortinterp.Agent.from_model(model)."
+        )
+    given: Any = config
+    architecture = Architecture.from_config(given)
+    if given.init_mode != "gpt2" or not np.isclose(given.initializer_range, architecture.to_config().initializer_range):
+        raise ValueError(
+            "the config's init_mode or initializer_range differs from the default for its d_model, and training draws "
+            "its own first weights. Make a new config, or pass sortinterp.Agent.from_model(HookedTransformer(config))."
+        )
+    return architecture
+
+
 def check_agent_architecture(architecture: Architecture) -> None:
     """Refuse an architecture that is outside the limits, or is not that of an agent."""
     sizes = {name: getattr(architecture, name) for name in ("d_model", "n_layers", "n_heads", "d_head")}
@@ -90,7 +119,7 @@ def checked_snapshots(snapshots: Any, steps: int) -> tuple[int, ...]:
     """One step or many as an ascending tuple of steps within the run."""
     if snapshots is None:
         return ()
-    is_many = isinstance(snapshots, Iterable) and not isinstance(snapshots, str) and getattr(snapshots, "ndim", 1)
+    is_many = isinstance(snapshots, Iterable) and not isinstance(snapshots, str) and getattr(snapshots, "ndim", 1) > 0
     given = snapshots if is_many else [snapshots]
     return tuple(sorted({checks.whole("a snapshot's step", step, 0, steps) for step in given}))
 

@@ -53,8 +53,8 @@ def _squared_norm(net: Net, grams: Float[np.ndarray, "2 rank rank"]) -> float:
     for matrix in range(4 * len(net.weights.w_o)):
         left, right = gradient_factors(net, matrix)
         rank, part = len(left), 0.0
-        multiply_transposed(grams[0][:rank], left, left, np.bool_(False))
-        multiply_transposed(grams[1][:rank], right, right, np.bool_(False))
+        multiply_transposed(grams[0][:rank], left, left, False)
+        multiply_transposed(grams[1][:rank], right, right, False)
         for row in range(rank):
             for column in range(rank):
                 part += grams[0, row, column] * grams[1, row, column]

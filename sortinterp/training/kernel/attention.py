@@ -16,7 +16,7 @@ Rows = Integer[np.ndarray, " sample"]
 
 
 @compiled
-def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: int) -> None:
+def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
     """Write the outputs for the states `rows` from `lane` on, and keep the attention to each token and position."""
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
     outputs = block.outputs[lane : lane + len(tables.direct)]
@@ -52,7 +52,7 @@ def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: int) -> 
 
 
 @compiled
-def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: int) -> None:
+def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
     """Add to `net.table_slopes` the gradient that the block's slopes from `lane` on give."""
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
     table_slopes, pattern_slopes = net.table_slopes, block.pattern_slopes

@@ -1,6 +1,7 @@
 """How the kernel is compiled and cached."""
 
 import hashlib
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,10 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
+from tqdm import tqdm
+
+from sortinterp.progress import is_watched
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,8 +41,23 @@ def expanded(function: Function) -> Function:
     return numba.njit(inline="always", **_INNER)(function)
 
 
+class _Announcer(event.Listener):
+    """Explains the wait when `function` is really compiled, and not just read from the cache."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"].py_func is self._function and is_watched():
+            tqdm.write("Compiling the training kernel. This takes about half a minute, and only once.", sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk. Its last argument must be `SOURCE_STAMP`."""
+    event.register("numba:compile", _Announcer(function))
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:

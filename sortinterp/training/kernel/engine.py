@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -142,7 +142,7 @@ def _interruptibly(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = threading.Thread(target=run, name="sortinterp", daemon=True)
     thread.start()
     while thread.is_alive():
         thread.join(0.1)
@@ -169,8 +169,9 @@ def _environments(episodes: Episodes) -> Environments:
 def _settings(run: AgentRun) -> Settings:
     given = {name: value for name, value in vars(run.settings).items() if name in Settings._fields}
     largest = float(np.finfo(np.float32).max)  # a limit too large for float32 is no limit
+    limited: dict[str, Any] = {name: min(value, largest) for name, value in given.items()}
     return Settings(
-        **{name: min(value, largest) for name, value in given.items()},
+        **limited,
         shaping=np.float32(SHAPING[run.settings.reward]),
         action_key=stream_key(run.seed, Purpose.ACTIONS),
         reset_key=stream_key(run.seed, Purpose.RESETS),

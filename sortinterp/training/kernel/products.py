@@ -51,7 +51,7 @@ def multiply(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
 
 
 @compiled
-def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
+def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: np.bool_) -> None:
     top = left_edge = np.int64(0)
     while top < len(out):
         rows = len(out) - top

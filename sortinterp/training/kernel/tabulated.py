@@ -79,7 +79,7 @@ def _exponentiate(qk: Float[np.ndarray, "length source"], factors: Float[np.ndar
             for source in range(length):
                 shifted[source] = scores[source] - highest
             narrowest = min(narrowest, highest - lowest)
-        is_safe &= narrowest < _MAX_SPAN
+        is_safe &= bool(narrowest < _MAX_SPAN)
     for last in range(length):
         for at in range(0, 2 * length, LANES):
             store(factors, (last, at), exp(load(factors, (last, at))))
