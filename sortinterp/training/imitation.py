@@ -86,7 +86,7 @@ def imitate(
             if imitator.steps in kept:
                 taken[imitator.steps] = imitator.network()
             bar.update(1)
-    history = {"step": np.arange(1, steps + 1), "loss": losses, "accuracy": accuracies}
+    history: dict[str, np.ndarray] = {"step": np.arange(1, steps + 1), "loss": losses, "accuracy": accuracies}
     agent = imitator.agent("imitation", seed, settings, history | {"learning_rate": rates.astype(np.float32)})
     agent.snapshots = {step: Agent(network, training=agent.training.until(step)) for step, network in taken.items()}
     return agent

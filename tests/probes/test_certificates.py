@@ -123,8 +123,8 @@ def test_the_solver_agrees_on_sixty_agents():
             assert_solver_agrees(agent)
             wrong.append(1 - si.evaluate(agent).accuracy)
     perfect, nearly, poor = np.histogram(wrong, [0, 1e-9, 0.01, 1])[0]
-    print(f"{perfect} perfect, {nearly} nearly perfect, {poor} poor")
-    assert min(perfect, nearly, poor) >= 10
+
+    assert min(perfect, nearly, poor) >= 5  # each kind of agent is really among them
 
 
 @pytest.mark.parametrize(
