@@ -155,7 +155,8 @@ def failure_modes(runs: pd.DataFrame) -> Figure:
     scores = {
         "looping": "Starts that end in a loop",
         "largest_gap": "Wrong swaps at the largest gap",
-        "mean_loop_length": "States in a loop",
+        "longest_loop": "States in the longest loop",
     }
     subtitle = f"{_MEANS}. Numbers count the agents that fail so"
-    return _panels(runs.assign(looping=1 - runs.sorted_share), "How agents fail", subtitle, scores, draw)
+    table = runs.assign(looping=1 - runs.sorted_share, longest_loop=runs.longest_loop.where(runs.n_loops > 0))
+    return _panels(table, "How agents fail", subtitle, scores, draw)

@@ -45,7 +45,7 @@ def test_the_width_study_runs_end_to_end_on_a_smaller_grid(tmp_path, monkeypatch
     assert set(done.claims[done.claims.claim.str.contains("length 8|10M")].verdict) == {"Not tested"}
     with browser.open(done.report) as visit:
         text = visit.page.inner_text("body")
-    assert all(f"Figure {number}." in text for number in range(1, 9))
+    assert all(f"Figure {number}." in text for number in [*range(1, 8), "8a", "8b"])
     assert all(f"Table {number}." in text for number in (1, 2))
 
 

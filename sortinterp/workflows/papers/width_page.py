@@ -22,7 +22,7 @@ from sortinterp.workflows.study import Reproduction
 from sortinterp.workflows.study_pages import study_page
 
 _PAPER = "Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task"
-_SCORES = ("accuracy", "sorted_share", "order", "order_null", "top1", "top1_null", "top2", "top2_null")
+_SCORES = ("accuracy", "order", "order_null", "top1", "top1_null", "top2", "top2_null")
 _PATHS = {
     "accuracy_ov_position_only": "Values see only positions",
     "accuracy_qk_token_only": "Keys see only tokens",
@@ -58,7 +58,7 @@ def _add_observations(page: Page, runs: pd.DataFrame) -> None:
     agents = width_claims.Agents(runs)
     caption = (
         "A swap is right if its pair is out of order. Short runs have 1M steps at length 6 and 2M at length 8, and "
-        "long runs 10M. Figures that do not part them pool them."
+        "long runs 10M. The figures on attention pool the two."
     )
     page.section("Accuracy").view(figures.accuracy(runs), caption)
     page.table(_accuracy_table(agents), "Table 1. Mean accuracy over all widths").view(figures.perfect_share(runs))
@@ -106,7 +106,7 @@ def _described(row: Any) -> str:
     )
 
 
-def _numbered(number: int, figure: Any) -> View:
+def _numbered(number: int | str, figure: Any) -> View:
     return figure.update_layout(title_text=f"Figure {number}. {figure.layout.title.text}")
 
 
@@ -123,9 +123,9 @@ def _add_single_agents(page: Page, done: Reproduction) -> None:
         drawn = others.iloc[np.random.default_rng(0).integers(len(others))]
         figure = views.attention_by_token(load(done.folder / drawn.path))
         page.view(_numbered(7, figure), f"An accurate agent drawn at random; {_described(drawn)}.")
-    page.view(_numbered(8, views.training_curve(agent, "value_loss")), "The best-ordered agent.")
+    page.view(_numbered("8a", views.training_curve(agent, "value_loss")), "The best-ordered agent.")
     figure = views.training_curve(load(done.folder / worst.path), "value_loss")
-    page.view(_numbered(8, figure), f"The least accurate agent; {_described(worst)}.")
+    page.view(_numbered("8b", figure), f"The least accurate agent; {_described(worst)}.")
     add_agent(page.section("Inside the best-ordered agent"), agent)
 
 
