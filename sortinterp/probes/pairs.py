@@ -15,7 +15,7 @@ from sortinterp.tasks.sequences import as_batch
 
 
 class Pairs(NamedTuple):
-    """Two batches of inputs; row i of one goes with row i of the other."""
+    """Two batches of inputs, `clean` and `corrupted`; row i of one goes with row i of the other."""
 
     clean: Shaped[np.ndarray, "pair length"]
     corrupted: Shaped[np.ndarray, "pair length"]
