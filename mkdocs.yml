@@ -8,7 +8,7 @@ theme:
   font: false
   palette: { primary: custom, accent: custom }
   icon: { logo: material/sort-ascending }
-  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.top, toc.follow, toc.integrate]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, navigation.top, toc.follow, toc.integrate]
 extra:
   generator: false
   polyfills: [assets/iframe-worker.js]  # in place of the one that the offline plugin would fetch
@@ -41,6 +41,7 @@ plugins:
         python:
           options:
             extensions: [docs/hooks/examples.py]
+            docstring_options: { returns_multiple_items: false }
             docstring_section_style: list
             members_order: source
             inherited_members: true

@@ -37,7 +37,7 @@ def on_post_build(config: MkDocsConfig) -> None:
 
 
 def embedded(view: si.views.View) -> str:
-    return f'<div class="output" data-search-exclude>\n{view._repr_html_()}\n</div>'
+    return f'<div class="output generated" data-search-exclude>\n{view._repr_html_()}\n</div>'
 
 
 def markdown_table(table: pd.DataFrame) -> str:
