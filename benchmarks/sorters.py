@@ -1,0 +1,64 @@
+"""The cost of training the default sorter, and of one LLC estimate beside its bare forward and backward passes.
+
+Run as `python benchmarks/sorters.py [training] [llc]`; both unless named.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+import sortinterp as si
+from sortinterp.models.stacked import Layout, lean_forward
+from sortinterp.probes.llc import BATCH_SIZE
+from sortinterp.training.supervised_engine import sorting_loss
+
+CHAINS, STEPS = 2, 400
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def training() -> None:
+    config, started = si.sorter_config(), time.perf_counter()
+    sorter = si.train_sorter(config, progress=False)
+    print(f"train_sorter, 300 steps with history: {time.perf_counter() - started:.1f} s (target: under 30 s)")
+    scores = si.evaluate(sorter)
+    print(f"  permutations right: {scores.unique_accuracy:.2%} (target: 99.9%)")
+    print(f"  i.i.d. sequences right: {scores.sequence_accuracy:.2%} (target: 95%)")
+
+
+def llc() -> None:
+    sorter, generator = si.load("sorter-plain"), np.random.default_rng(0)
+    batches = [torch.tensor(sorter.task.sample(generator, BATCH_SIZE)) for _ in range(CHAINS * STEPS)]
+    architecture, weights, model = sorter.network.architecture, sorter.network.weights(), sorter.model
+    layout = Layout(weights)
+    flat = layout.flatten(weights)[None].requires_grad_()
+
+    def hooked_pass(tokens: torch.Tensor) -> None:
+        torch.autograd.grad(sorting_loss(model(tokens)[None], tokens), list(model.parameters()))
+
+    def lean_pass(tokens: torch.Tensor) -> None:
+        torch.autograd.grad(sorting_loss(lean_forward(architecture, layout.split(flat), tokens).logits, tokens), flat)
+
+    si.estimate_llc(sorter, burn_in=5, draws=5, progress=False)  # every path is warm before it is timed
+    hooked_pass(batches[0])
+    estimate = seconds(
+        lambda: si.estimate_llc(sorter, chains=CHAINS, burn_in=STEPS // 2, draws=STEPS // 2, progress=False)
+    )
+    print(f"estimate_llc, {CHAINS} chains of {STEPS} steps: {estimate:.1f} s (target: at most 1.3x the bare passes)")
+    for name, one_pass in {"HookedTransformer": hooked_pass, "the lean forward pass": lean_pass}.items():
+        bare = seconds(lambda one_pass=one_pass: list(map(one_pass, batches)))
+        print(f"  {len(batches)} bare passes through {name}: {bare:.1f} s, so {estimate / bare:.2f}x")
+
+
+if __name__ == "__main__":
+    parts = {"training": training, "llc": llc}
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    for part in sys.argv[1:] or parts:
+        parts[part]()
