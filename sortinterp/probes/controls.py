@@ -49,7 +49,7 @@ def untrained_orders(
         return _untrained_orders(architecture, adapter, ranks)
     if shape not in _standard_nulls:  # threads that race here store equal values
         samples = None if math.factorial(adapter.max_length) <= _NULL_INPUTS else _NULL_INPUTS
-        _standard_nulls[shape] = _untrained_orders(*shape, permutations(adapter.max_length, samples))
+        _standard_nulls[shape] = _untrained_orders(*shape, permutations(adapter.max_length, samples=samples))
     return _standard_nulls[shape]
 
 

@@ -19,7 +19,7 @@ def checked_length(length: Any) -> int:
     return checks.whole("length", length, MIN_LENGTH, MAX_LENGTH)
 
 
-def permutations(length: int, samples: int | None = None, seed: int = 0) -> Int[np.ndarray, "inputs length"]:
+def permutations(length: int, *, samples: int | None = None, seed: int = 0) -> Int[np.ndarray, "inputs length"]:
     """Every unsorted permutation of 0..length-1 in lexicographic order, or `samples` seeded draws of them.
 
     Example:
