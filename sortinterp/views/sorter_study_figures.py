@@ -50,6 +50,7 @@ def llc_panels(llc: pd.DataFrame) -> Figure:
         "training step",
         MEASURE,
         subtitle=subtitle,
+        columns=2,
         panel_height=210,
     )
     for (rows, name, colour), place in zip(groups, places, strict=True):

@@ -72,8 +72,8 @@ def _training(report: Page, done: Reproduction) -> None:
         history[(peak >= THRESHOLD) & (history.sequence_accuracy < 0.5)],
     )
     report.section("Training").paragraph(
-        f"As in the paper, gradients are not clipped. Of the {learnt} runs that get {THRESHOLD:.0%} of outputs right, "
-        f"{len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time, in a spike of the loss."
+        f"The paper names no gradient clipping, so there is none. Of the {learnt} runs that get {THRESHOLD:.0%} of "
+        f"outputs right, {len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time, in a loss spike."
     )
     report.view(figures.history_panels(history, "Loss and benchmarks", _BENCHMARKS, 2), "Figure 1, first part.")
     settings = llc.iloc[0]
@@ -81,11 +81,18 @@ def _training(report: Page, done: Reproduction) -> None:
         figures.llc_panels(llc),
         f"Figure 1, second part. The LLC of the cross-entropy, from {settings.chains} chains of {settings.draws} draws "
         f"after {settings.burn_in} steps of burn-in, at nβ {settings.nbeta:g}, localization {settings.localization:g} "
-        f"and step size {settings.step_size:g}. {(~llc.reliable).sum()} of {len(llc)} estimates are unreliable.",
+        f"and step size {settings.step_size:g}. {(~llc.reliable).sum()} of {len(llc)} estimates are unreliable. "
+        "The estimate is not invariant to a rescaling of the weights, and the penalty causes one.",
     )
     milestones = done.tables["milestones"].sort_values("seed")
     steps = [_each_seed(milestones, column) for column in ("first_met", "stays_met")]
-    table = (steps[0] + " (" + steps[1] + ")").unstack().rename(index=strength).rename_axis("L1")
+    table = (
+        (steps[0] + " (" + steps[1] + ")")
+        .where(steps[0].str.contains(r"\d"), "never")
+        .unstack()
+        .rename(index=strength)
+        .rename_axis("L1")
+    )
     report.table(
         table.rename(columns=lambda name: name.replace("_", " ").capitalize()),
         f"The step at which each benchmark first reaches {THRESHOLD:.0%}, for each seed; in brackets, the step from "
@@ -141,7 +148,10 @@ def _mechanism(report: Page, done: Reproduction, model: Sorter) -> None:
         name: patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], site=["resid_pre", "resid_mid", "resid_post"])
         for name in ("reversed", "all ones", "all nines", "scrambled")
     }
-    report.view(figures.patching_panels(effects), "Figure 5.")
+    report.view(
+        figures.patching_panels(effects),
+        "Figure 5. An MLP acts on each position alone, so its row repeats the one above.",
+    )
     report.view(_lenses(model), "Figure 6.")
 
 
