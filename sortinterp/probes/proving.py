@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from sortinterp.cores import available_cores
 from sortinterp.models.folding import Folded
 from sortinterp.probes.cases import Case, first_cases, split
 from sortinterp.probes.counterexamples import Examiner
@@ -17,11 +17,6 @@ from sortinterp.progress import progress_bar
 
 _LONGEST_SOLVE = 10.0  # seconds; a solve cannot be interrupted, so this is how long a thread can outlive Ctrl-C
 _TICK_SECONDS = 0.1
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which under SLURM or `taskset` are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def prove(folded: Folded, examiner: Examiner, deadline: float, workers: int | None, progress: bool | None) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-import os
 import threading
 import time
 from collections import deque
@@ -25,11 +24,6 @@ class Cancelled(BaseException):
 
 Task = Callable[[Callable[[], None]], bool]
 """Takes a function that raises `Cancelled` when it is time to stop. Returns False to be tried again later."""
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which under SLURM or `taskset` are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(tasks: Iterable[Task], count: int, on_tick: Callable[[], None] = lambda: None) -> None:

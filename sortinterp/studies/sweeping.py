@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 from sortinterp import checks
+from sortinterp.cores import available_cores
 from sortinterp.files import PathLike
 from sortinterp.progress import progress_bar
 from sortinterp.studies import parallel
@@ -161,7 +162,7 @@ class _Training:
 
     def _locally(self) -> None:
         runs = [each.run for each in self._missing]
-        threads = self._resources.workers or self._folder.kind.threads(runs, parallel.available_cores())
+        threads = self._resources.workers or self._folder.kind.threads(runs, available_cores())
         tasks = [functools.partial(self._train_here, group) for group in self._groups(threads)]
         parallel.in_threads(tasks, threads, self._tick)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
+from sortinterp.cores import available_cores
 from sortinterp.files import write_atomically
 from sortinterp.models.storage import damage_reported
 from sortinterp.studies.folder import read_marker
-from sortinterp.studies.parallel import available_cores
 from sortinterp.version import __version__
 from sortinterp.workflows.study import STUDY_MARKER, Reproduction
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import pandas as pd
 
+from sortinterp.cores import available_cores
 from sortinterp.files import write_atomically
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.models.storage import SUFFIX
@@ -60,7 +61,7 @@ class Workspace:
             bar.update(sum(rows[key] is not None for key in missing) - bar.n)
 
         if missing:
-            count = threads or self.resources.workers or parallel.available_cores()
+            count = threads or self.resources.workers or available_cores()
             with progress_bar(len(missing), stage, "job", self.resources.progress, smoothing=0) as bar:
                 parallel.in_threads([functools.partial(do, key) for key in missing], count, tick)
                 tick()

@@ -18,7 +18,7 @@ def test_capture_in_chunks_is_run_with_cache(kind, monkeypatch):
 
 def test_capture_keeps_the_sites_named_and_refuses_what_cannot_fit():
     agent = random_agent(8, 128)
-    cache = si.capture(agent, si.permutations(8, 3), sites=["pattern", "hook_embed"])
+    cache = si.capture(agent, si.permutations(8, samples=3), sites=["pattern", "hook_embed"])
     assert set(cache) == {"blocks.0.attn.hook_pattern", "hook_embed"}
     with pytest.raises(ValueError, match=r"40,319 inputs would take 0\.165 GB, and the limit is 0\.1 GB"):
         si.capture(agent, sites="z", max_gb=0.1)

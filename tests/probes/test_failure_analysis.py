@@ -36,7 +36,7 @@ def check_against_episodes(agent, found, inputs):
 @given(st.integers(2, 5), st.integers(0, 1000), st.booleans())
 def test_loops_and_errors_are_those_of_the_episodes(length, seed, given_inputs):
     agent = random_agent(length, seed=seed, scale=3.0)
-    inputs = si.permutations(length, 20 if given_inputs else None)
+    inputs = si.permutations(length, samples=20 if given_inputs else None)
     check_against_episodes(agent, si.failures(agent, inputs if given_inputs else None), inputs)
 
 
