@@ -131,7 +131,7 @@ def _lower_llc(text: str, lower: pd.DataFrame, higher: pd.DataFrame, note: str =
 def _attention(tables: Tables) -> Iterator[Claim]:
     layers = _plain(tables["layers"]).query("step == @PAPER_STEP")
     entropy, uniformity = (layers.pivot(index="seed", columns="layer", values=x) for x in ("entropy", "uniformity"))
-    narrowing = mean(entropy.iloc[:, 0] - entropy.iloc[:, -1])
+    narrowing = mean(uniformity.iloc[:, 0] - uniformity.iloc[:, -1])
     yield number(
         "Attention in the first layer is almost uniform",
         1.0,
@@ -143,7 +143,7 @@ def _attention(tables: Tables) -> Iterator[Claim]:
     yield comparison(
         "Attention is more focused in the last layer than in the first",
         narrowing,
-        "number",
+        "share",
         note=f"Entropy in nats, by layer: {', '.join(f'{nats:.2f}' for nats in entropy.mean())}.",
     )
 
