@@ -53,7 +53,8 @@ def shared_inputs(a: AdaptedModel, b: AdaptedModel, inputs: Any, samples: int, s
     if inputs is not None:
         return as_batch(list(inputs) if isinstance(inputs, str) else inputs).values
     if isinstance(a, Agent):
-        return permutations(a.length, None if math.factorial(a.length) <= samples + 1 else samples, seed)
+        are_few = math.factorial(a.length) <= samples + 1
+        return permutations(a.length, samples=None if are_few else samples, seed=seed)
     vocab = [value for value in a.adapter.vocab if value in set(b.adapter.vocab)]
     distinct = a.adapter.distinct or b.adapter.distinct
     length = min(a.adapter.max_length, b.adapter.max_length, len(vocab) if distinct else math.inf)

@@ -139,7 +139,7 @@ def alterations(runs: pd.DataFrame, title: str, lines: Mapping[str, str], null: 
     def draw(figure: Figure, group: pd.DataFrame, _: str, place: dict[str, Any]) -> None:
         accurate = _accurate_only(group, [*lines, null[0]])
         for index, (column, name) in enumerate(lines.items()):
-            style = place | {"colour": theme.colour(index), "dash": theme.DASHES[index % 2]}
+            style: dict[str, Any] = place | {"colour": theme.colour(index), "dash": theme.DASHES[index % 2]}
             add_means(figure, accurate, _X, column, name, within="steps", counts=index == 0, **style)
         add_null(figure, accurate, _X, *null, **place)
 

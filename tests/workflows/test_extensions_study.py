@@ -40,7 +40,7 @@ def test_agents_side_by_side_add_their_logits():
 
 
 def test_the_null_of_agreement_is_a_random_correct_swap():
-    agent, inputs = si.reference_agent(5), si.permutations(5, measures.SAMPLES)
+    agent, inputs = si.reference_agent(5), si.permutations(5, samples=measures.SAMPLES)
     guesses = (np.random.default_rng(0).random((len(inputs), 4)) * descents(inputs)).argmax(axis=1)
     row = measures.agreement(agent, [agent])
     assert row["agreement"] == 1
@@ -97,7 +97,7 @@ def test_a_planted_effect_is_found_where_it_was_planted(shipped, size, other):
 def test_the_long_agents_are_from_ppo_alone_and_sort(length):
     agent = si.load(f"agent-length{length}")
     assert (agent.length, agent.training.methods) == (length, ("ppo",))
-    assert all(episode.sorted for episode in agent.sort(si.permutations(length, 10, seed=1)))
+    assert all(episode.sorted for episode in agent.sort(si.permutations(length, samples=10, seed=1)))
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ COMPRESSION_COLUMNS = (
 
 
 def _samples(agent: Agent) -> np.ndarray:
-    return permutations(agent.length, SAMPLES)
+    return permutations(agent.length, samples=SAMPLES)
 
 
 def _untrained(agent: Agent) -> Agent:
