@@ -1,13 +1,15 @@
+import inspect
 import subprocess
 import sys
 
 import sortinterp as si
 
 
-def test_every_export_exists_and_has_a_docstring():
-    for package in (si, si.views, si.rasp):
-        for name in set(package.__all__) - {"__version__", "tokens", "indices", "length"}:  # these are values
-            assert getattr(package, name).__doc__, name
+def test_every_export_exists_and_each_function_and_class_has_a_docstring():
+    exports = [getattr(package, name) for package in (si, si.views, si.rasp) for name in package.__all__]
+    documented = [each for each in exports if inspect.isfunction(each) or inspect.isclass(each)]
+    assert si.train_agent in documented
+    assert [each.__name__ for each in documented if not each.__doc__] == []
 
 
 def test_importing_loads_nothing_heavy_and_the_kernel_path_never_loads_torch(tmp_path):

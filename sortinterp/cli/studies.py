@@ -95,6 +95,9 @@ def reproduce(
     for row in readable(done.claims).to_dict("records"):
         measured = f" (paper {row['Paper']}, ours {row['Ours']})" if row["Ours"] else ""
         print(f"{row['Verdict']:<16}{row['Claim']}{measured}")
+    if (answers := done.tables.get("answers")) is not None:  # a study that asks questions of its own
+        for row in answers.drop_duplicates("question").itertuples():
+            print(f"{row.answer!s:<16}{row.question}")
     print(f"\nReport: {done.report}")
 
 

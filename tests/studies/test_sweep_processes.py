@@ -18,8 +18,8 @@ from sortinterp.studies.agent_runs import KIND
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
-GRID = {"length": 4, "d_model": 8, "steps": 200_000, "seed": range(8)}
-OPTIONS = ["--length", "4", "--d-model", "8", "--steps", "200k", "--seeds", "8"]
+GRID = {"length": 4, "d_model": 8, "steps": 600_000, "seed": range(8)}
+OPTIONS = ["--length", "4", "--d-model", "8", "--steps", "600k", "--seeds", "8"]
 
 
 def models(folder):
@@ -70,9 +70,19 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_the_same_call_ends_it(unbrok
     assert models(tmp_path) == models(unbroken[0])
 
 
-def test_two_processes_share_one_folder_and_its_work(unbroken, tmp_path, trained):
+def test_two_processes_share_one_folder_and_its_work(unbroken, tmp_path, trained, monkeypatch):
+    train = KIND.train
+
+    def train_beside_the_other(group, on_steps):
+        other.send_signal(signal.SIGCONT)
+        wait_until(lambda: len(models(tmp_path)) > len(before))
+        return train(group, on_steps)
+
+    monkeypatch.setattr(KIND, "train", train_beside_the_other)
     with sweeping(tmp_path, *OPTIONS, "--workers", "1") as other:
         wait_until(lambda: models(tmp_path))
+        other.send_signal(signal.SIGSTOP)  # until this process trains too, so that neither can do all the work
+        os.waitpid(other.pid, os.WUNTRACED)
         before = {file: file.stat().st_ino for file in tmp_path.glob("*.safetensors")}
         runs = si.sweep(tmp_path, workers=1, **GRID)
         after = {file: file.stat().st_ino for file in tmp_path.glob("*.safetensors")}

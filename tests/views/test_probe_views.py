@@ -34,15 +34,20 @@ def bare_logits(agent):
 
 
 def test_patching_puts_each_value_in_its_cell_whatever_the_row_order(deep):
+    def lead(logits):
+        return logits[:, 0, 0] - logits[:, 0, 1]
+
     clean, corrupted = si.make_pairs(deep, samples=3)
-    each = si.patch(deep, clean, corrupted, site=["resid_pre", "v"], metric="logit_diff", reduce=None)
+    each = si.patch(deep, clean, corrupted, site=["resid_pre", "v"], metric=lead, reduce=None)
     figure = si.views.patching(each.sample(frac=1, random_state=0).sort_values("site", kind="stable"))
-    means = si.patch(deep, clean, corrupted, site=["resid_pre", "v"], metric="logit_diff")
+    means = si.patch(deep, clean, corrupted, site=["resid_pre", "v"], metric=lead)
+    assert means.value.round(4).nunique() > 10
     for row in means.itertuples():
         cell = figure.data[0].z[row.layer] if row.site == "resid_pre" else figure.data[1].z[2 * row.layer + row.head]
         assert cell[row.position] == pytest.approx(row.value, abs=1e-5)
     assert figure.layout.yaxis2.ticktext == ("0.0", "0.1", "1.0", "1.1")
-    assert figure.layout.coloraxis.cmin == -figure.layout.coloraxis.cmax
+    signed = si.views.patching(means.assign(value=means.value - means.value.mean())).layout.coloraxis
+    assert signed.cmin == -signed.cmax < 0
 
 
 def test_the_lens_ends_in_the_models_own_output(deep):
