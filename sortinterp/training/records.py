@@ -51,7 +51,7 @@ class Record:
         if past := [step for step in self.run.snapshots if self._rounded(step) < done and step not in self._kept]:
             raise ValueError(f"the snapshots {past} lie before step {done:,}, where this agent stands. Leave them out.")
         if done and self.final_step > done and (self.run.settings.anneal_lr or not self._earlier.state):
-            reason = "anneal_lr follows the new total" if self._earlier.state else "a snapshot holds no optimiser state"
+            reason = "anneal_lr follows the new total" if self._earlier.state else "this agent has no optimiser state"
             warnings.warn(f"the result will differ from one unbroken run, since {reason}.", stacklevel=4)
 
     @property
@@ -122,7 +122,7 @@ class Record:
         columns |= {name: columns[name].astype(np.int32) for name in ("episodes", "sorted_episodes")}
         earlier, counts = self._earlier.history, np.arange(1, len(rows) + 1)
         history = {
-            "update": len(earlier.get("step", ())) + counts,
+            "update": max(earlier.get("update", ()), default=0) + counts,
             "step": self._earlier.steps + counts * self.run.settings.batch_size,
             **columns,
         }

@@ -61,6 +61,13 @@ def test_a_snapshot_is_the_shorter_run():
         si.train_agent(agent.snapshots[3000], 5000)
 
 
+def test_a_pretrained_agent_trains_on_from_its_thinned_history():
+    agent = si.load("agent-narrow")
+    with pytest.warns(UserWarning, match="no optimiser state"):
+        history = si.train_agent(agent, agent.training.steps + 1024).history
+    assert (history["update"] * 1024 == history.step).all()
+
+
 def test_a_seed_decides_the_agent_and_a_config_equals_its_architecture():
     first, again, other = (si.train_agent(si.agent_config(4, 8), 2048, seed=seed) for seed in (0, 0, 1))
     assert_identical(first, again)
