@@ -1,6 +1,8 @@
 """Where a kernel update's time goes, beside each stage's arithmetic, and whether that arithmetic is vectorised.
 
 python benchmarks/kernel_profile.py [LENGTHxWIDTH ...]
+
+A stage's time is the tenth percentile over 300 updates, which leaves out the moments when the machine is busy.
 """
 
 import re
@@ -90,7 +92,7 @@ def timed_updates(words, spent, measures):
 def operations(n, d):
     """Floating-point operations in an update, with a fused multiply-add as one, an exp as 14 and a log as 14."""
     lanes, cells = n + 2, n * (n * (n - 1) + 1)
-    products_each = (2 * n + 2 * (n - 1) + 2 * n + 2) * d * d + (4 * n) * (2 * n + 1) * d
+    matrices, sources = 6 * n * d * d, 4 * n * (2 * n + 1) * d  # one product with each, for both networks
     forward, softmax = (n + 1) * lanes, 18 * (n - 1) + 14
     each_minibatch = {
         "shuffle": 256 * 4,
@@ -98,9 +100,9 @@ def operations(n, d):
         "loss": 256 * (softmax + 5 * (n - 1) + 45),
         "backward": 256 * (n + 2) * lanes,
         "untabulate": 7 * cells * lanes,
-        "unfold": 2 * products_each,
-        "Adam": 10 * (8 * d * d + (5 * n + 6) * d),
-        "fold": products_each,
+        "unfold": matrices + 2 * sources,
+        "Adam": matrices + 10 * (8 * d * d + (5 * n + 6) * d),
+        "fold": matrices + sources,
         "tabulate": 3 * cells * lanes + 14 * 4 * n * n,
     }
     return {"rollout": 1024 * (forward + softmax + 8)} | {name: 16 * count for name, count in each_minibatch.items()}

@@ -9,11 +9,15 @@ from typing import Any
 
 import sortinterp as si
 from sortinterp.studies.agent_runs import KIND
+from sortinterp.workflows.papers.width import WIDTHS
 
-GRID = {"length": [6, 8], "d_model": [8, 32], "seed": range(4), "steps": 1_000_000}
+GRIDS = {
+    "narrow and short": {"length": [6, 8], "d_model": [8, 32], "seed": range(4), "steps": 1_000_000},
+    "the demo's widths": {"length": 6, "d_model": WIDTHS, "seed": range(3), "steps": 1_000_000},
+}
 
 
-def main() -> None:
+def measure(grid: dict[str, Any]) -> None:
     train, training = KIND.train, []
 
     def timed_train(*arguments: Any) -> Any:
@@ -24,7 +28,7 @@ def main() -> None:
 
     def seconds(folder: str, workers: int) -> float:
         started = time.perf_counter()
-        si.sweep(folder, workers=workers, progress=False, **GRID)
+        si.sweep(folder, workers=workers, progress=False, **grid)
         return time.perf_counter() - started
 
     with tempfile.TemporaryDirectory() as root:
@@ -36,7 +40,10 @@ def main() -> None:
             share = sum(training) / (workers * total)
             print(f"{workers} worker(s): {len(training)} agents in {total:.1f} s, {share:.0%} of it training")
         print(f"the same call again: {1000 * seconds(f'{root}/2', 2):.0f} ms")
+    KIND.train = train
 
 
 if __name__ == "__main__":
-    main()
+    for name, each in GRIDS.items():
+        print(name)
+        measure(each)
