@@ -96,8 +96,8 @@ def reproduce(
         measured = f" (paper {row['Paper']}, ours {row['Ours']})" if row["Ours"] else ""
         print(f"{row['Verdict']:<16}{row['Claim']}{measured}")
     if (answers := done.tables.get("answers")) is not None:  # a study that asks questions of its own
-        for row in answers.drop_duplicates("question").itertuples():
-            print(f"{row.answer!s:<16}{row.question}")
+        for row in answers.drop_duplicates("question").to_dict("records"):
+            print(f"{row['answer']:<16}{row['question']}")
     print(f"\nReport: {done.report}")
 
 
