@@ -114,8 +114,9 @@ class Adapter:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Adapter:
-        return cls(**{name: _with_tuples(value) for name, value in fields.items()})
+        return cls(**{name: with_tuples(value) for name, value in fields.items()})
 
 
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+def with_tuples(value: Any) -> Any:
+    """A value read from JSON, with its lists turned back into tuples at any depth."""
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from sortinterp import checks
-from sortinterp.models.adapter import Adapter
+from sortinterp.models.adapter import Adapter, with_tuples
 from sortinterp.models.network import Network
 from sortinterp.models.protocol import AdaptedModel, chunks, stored_network
 from sortinterp.models.storage import ModelFile
@@ -121,15 +121,11 @@ class CompiledModel(AdaptedModel):
         return cls(
             stored_network(content),
             Adapter.from_json(content.header["adapter"]),
-            [Label(*_with_tuples(label)) for label in program["labels"]],
-            [Operation(**{key: _with_tuples(value) for key, value in each.items()}) for each in program["operations"]],
+            [Label(*with_tuples(label)) for label in program["labels"]],
+            [Operation(**{key: with_tuples(value) for key, value in each.items()}) for each in program["operations"]],
             program["output"],
             None if program["check"] is None else Check(**program["check"]),
         )
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _check_description(model: CompiledModel) -> None:
