@@ -9,8 +9,8 @@ import time
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.studies import statistics
-from sortinterp.training.ppo import populations, train_population
-from sortinterp.training.runs import plan_run
+from sortinterp.training.ppo.driver import populations, train_population
+from sortinterp.training.ppo.runs import plan_run
 
 STEPS = (50_000, 100_000, 200_000, 400_000)
 

@@ -17,16 +17,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.checkpoint import Checkpoint
-from sortinterp.training.engines import MEASURES
-from sortinterp.training.kernel import adam, attention, folding, loss, networks, products, rollout, tabulated
-from sortinterp.training.kernel.buffers import BLOCK
-from sortinterp.training.kernel.elementary import shuffle
-from sortinterp.training.kernel.engine import KernelEngine
-from sortinterp.training.kernel.loop import unpack
-from sortinterp.training.kernel.simd import flush_denormals
-from sortinterp.training.kernel.structs import pack
-from sortinterp.training.runs import plan_run
+from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.training.ppo.kernel import adam, attention, folding, loss, networks, products, rollout, tabulated
+from sortinterp.training.ppo.kernel.buffers import BLOCK
+from sortinterp.training.ppo.kernel.elementary import shuffle
+from sortinterp.training.ppo.kernel.engine import KernelEngine
+from sortinterp.training.ppo.kernel.loop import unpack
+from sortinterp.training.ppo.kernel.simd import flush_denormals
+from sortinterp.training.ppo.kernel.structs import pack
+from sortinterp.training.ppo.runs import plan_run
 
 STAGES = ["rollout", "shuffle", "forward", "loss", "backward", "untabulate", "unfold", "Adam", "fold", "tabulate"]
 ROLLOUT, SHUFFLE, FORWARD, LOSS, BACKWARD, UNTABULATE, UNFOLD, ADAM, FOLD, TABULATE = range(len(STAGES))

@@ -21,8 +21,8 @@ def megabytes():
 
 def measure(agents, steps, width):
     """In a fresh process: seconds, and peak memory after the imports, with the kernel loaded, and at the end."""
-    import sortinterp.studies.sweeping
-    import sortinterp.training.kernel.engine  # noqa: F401
+    import sortinterp.sweeps.sweep
+    import sortinterp.training.ppo.kernel.engine  # noqa: F401
 
     imported = megabytes()
     si.evaluate(si.train_agent(agent_architecture(6, 4), 10_000))

@@ -12,8 +12,8 @@ import torch
 
 import sortinterp as si
 from sortinterp.models.stacked import Layout, lean_forward
-from sortinterp.probes.llc import BATCH_SIZE
-from sortinterp.training.supervised_engine import sorting_loss
+from sortinterp.probes.llc.estimate import BATCH_SIZE
+from sortinterp.training.sorters.trainer import sorting_loss
 
 CHAINS, STEPS = 2, 400
 

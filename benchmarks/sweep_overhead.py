@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 import sortinterp as si
-from sortinterp.studies.agent_runs import KIND
-from sortinterp.workflows.papers.width import WIDTHS
+from sortinterp.papers.width.design import WIDTHS
+from sortinterp.sweeps.agent_runs import KIND
 
 GRIDS = {
     "narrow and short": {"length": [6, 8], "d_model": [8, 32], "seed": range(4), "steps": 1_000_000},

@@ -6,7 +6,7 @@ The public names are listed in `__init__.pyi`. Each is imported when it is first
 import gymnasium as _gymnasium
 import lazy_loader as _lazy_loader
 
-from sortinterp.tasks import rewards as _rewards
+from sortinterp.tasks import swap as _rewards
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 

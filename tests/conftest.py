@@ -13,5 +13,5 @@ settings.load_profile("quick")
 
 # Check the jaxtyping shapes of the array-level modules on every call.
 install_import_hook(
-    ["sortinterp.tasks.permutations", "sortinterp.tasks.sequences", "sortinterp.models.folding"], "beartype.beartype"
+    ["sortinterp.tasks.permutations", "sortinterp.tasks.inputs", "sortinterp.models.folding"], "beartype.beartype"
 )

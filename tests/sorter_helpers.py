@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture
-from sortinterp.training.supervised import train_sorter
+from sortinterp.training.sorters.driver import train_sorter
 from tests.helpers import random_network
 
 TINY = sorter_architecture(4, 5, n_layers=2, d_model=16)

@@ -5,10 +5,10 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sortinterp.models.building import build_module
 from sortinterp.models.configs import agent_architecture, critic_architecture
-from sortinterp.training.checkpoint import Checkpoint
-from sortinterp.training.settings import PPOSettings
+from sortinterp.models.transformer_lens import build_module
+from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.training.ppo.settings import PPOSettings
 
 
 class Transformers(torch.nn.Module):

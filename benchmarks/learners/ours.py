@@ -1,8 +1,8 @@
 """Our two engines, through the calls that users make."""
 
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.ppo import train_agent, train_population
-from sortinterp.training.runs import plan_run
+from sortinterp.training.ppo.driver import train_agent, train_population
+from sortinterp.training.ppo.runs import plan_run
 
 
 class Kernel:

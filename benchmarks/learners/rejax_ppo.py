@@ -12,8 +12,8 @@ from gymnax.environments import spaces
 from jax import numpy as jnp
 from rejax import PPO
 
-from sortinterp.tasks.rewards import SORTED_REWARD, STEP_REWARD
-from sortinterp.training.settings import PPOSettings
+from sortinterp.tasks.swap import SORTED_REWARD, STEP_REWARD
+from sortinterp.training.ppo.settings import PPOSettings
 
 OURS = PPOSettings()
 

@@ -14,10 +14,11 @@ from mkdocs.structure.pages import Page
 from mkdocs.utils import get_relative_url
 
 import sortinterp as si
+from sortinterp.papers.compiled import figures as sorter_study_figures
+from sortinterp.papers.width import figures as width_figures
 from sortinterp.studies.claims import readable
-from sortinterp.views import sorter_study_figures, width_figures
-from sortinterp.views.base import SCRIPT_URL_VARIABLE
-from sortinterp.views.scripts import write_scripts
+from sortinterp.views.core.scripts import write_scripts
+from sortinterp.views.core.view import SCRIPT_URL_VARIABLE
 
 SCRIPTS = "assets/views"
 MARKER = re.compile(r"^<!-- generated: (.+) -->$", re.MULTILINE)

@@ -21,7 +21,7 @@ from nbclient.exceptions import CellExecutionError
 from nbformat import NotebookNode
 from traitlets.config import Config
 
-from sortinterp.views.base import SCRIPT_URL_VARIABLE
+from sortinterp.views.core.view import SCRIPT_URL_VARIABLE
 
 ROOT = Path(__file__).resolve().parents[2]
 EXECUTED = ROOT / "build" / "tutorials"

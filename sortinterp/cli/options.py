@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sortinterp.training.settings import PPOSettings
+from sortinterp.training.ppo.settings import PPOSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or the name of a pretrained model.")]
 Kind = Annotated[str, typer.Option(metavar="NAME", help="agent or sorter.")]

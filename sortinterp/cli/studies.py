@@ -36,8 +36,8 @@ def sweep(
 
     A list, such as --d-model 4,16,64, makes any setting an axis of the grid.
     """
-    from sortinterp.studies.kinds import run_kind
-    from sortinterp.studies.sweeping import Resources, plan_grids, sweep_grids
+    from sortinterp.sweeps.kinds import run_kind
+    from sortinterp.sweeps.sweep import Resources, plan_grids, sweep_grids
 
     if len(places := {folder, out} - {None}) != 1:
         raise ValueError("name one folder to write in, as in: sortinterp sweep runs/width --d-model 4,32 --seeds 3")
@@ -64,7 +64,7 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="FILE", help="The page.  [default: OUT/report.html]")] = None,
 ) -> None:
     """Write an offline HTML report on a sweep."""
-    from sortinterp.workflows.reporting import report as write_report
+    from sortinterp.workflows.report import report as write_report
 
     print(f"Report: {write_report(folder, out=out)}")
 
@@ -80,10 +80,10 @@ def reproduce(
     progress: options.Progress = None,
 ) -> None:
     """Run a study, or finish it, and write its tables and report."""
+    from sortinterp.papers.study import study_named
     from sortinterp.studies.claims import readable
-    from sortinterp.studies.sweeping import Resources, plan_grids
-    from sortinterp.workflows.reproducing import reproduce as run_study
-    from sortinterp.workflows.study import study_named
+    from sortinterp.sweeps.sweep import Resources, plan_grids
+    from sortinterp.workflows.reproduce import reproduce as run_study
 
     declared = study_named(study)
     with _cluster(scheduler) as executor:
@@ -102,7 +102,7 @@ def reproduce(
 
 
 def _print_means(runs: Any, scores: Sequence[str]) -> None:
-    from sortinterp.studies.summaries import cell_means
+    from sortinterp.sweeps.summaries import cell_means
 
     if scores and len(means := cell_means(runs, scores)):
         print(means.to_string(index=False, formatters=dict.fromkeys(scores, "{:.4f}".format)), end="\n\n")

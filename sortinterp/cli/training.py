@@ -8,10 +8,10 @@ from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.storage import SUFFIX
 from sortinterp.progress import progress_bar
-from sortinterp.studies.grid import plan_grid
-from sortinterp.studies.kinds import run_kind
-from sortinterp.training.ppo import train_agent
-from sortinterp.training.settings import PPOSettings
+from sortinterp.sweeps.grid import plan_grid
+from sortinterp.sweeps.kinds import run_kind
+from sortinterp.training.ppo.driver import train_agent
+from sortinterp.training.ppo.settings import PPOSettings
 from sortinterp.workflows.loading import load
 
 NamedTraining = tuple[str, Callable[[], Any]]

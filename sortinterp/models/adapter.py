@@ -11,7 +11,7 @@ from jaxtyping import Int, Shaped
 
 from sortinterp import checks
 from sortinterp.models.architecture import Architecture
-from sortinterp.tasks.sequences import as_batch, ranks
+from sortinterp.tasks.inputs import as_batch, ranks
 
 Logits = TypeVar("Logits")  # a NumPy array or a torch tensor
 

@@ -17,8 +17,8 @@ from sortinterp.models.network import Network, is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel, adapted, stored_network
 from sortinterp.models.storage import ModelFile
 from sortinterp.models.trained import TrainedModel, Training
+from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import checked_length, is_sorted, swapped
-from sortinterp.tasks.sequences import as_batch, ranks
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer

@@ -104,7 +104,7 @@ class Architecture:
         if not self.is_plain:
             import torch
 
-            from sortinterp.models.building import empty_module
+            from sortinterp.models.transformer_lens import empty_module
 
             with torch.device("meta"):
                 module = empty_module(self.to_config(init_weights=False))

@@ -68,7 +68,7 @@ class Network:
     @property
     def module(self) -> HookedTransformer:
         if self._module is None:
-            from sortinterp.models.building import build_module
+            from sortinterp.models.transformer_lens import build_module
 
             self._module, self._weights = build_module(self._architecture, self._weights), {}
         return self._module

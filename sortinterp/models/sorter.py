@@ -15,9 +15,9 @@ from sortinterp.models.configs import MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from sortinterp.models.network import check_finite
 from sortinterp.models.protocol import adapted, chunks
 from sortinterp.models.trained import TrainedModel
+from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.permutations import checked_length
-from sortinterp.tasks.sequences import as_batch
-from sortinterp.tasks.supervised import BENCHMARKS, SortingTask
+from sortinterp.tasks.sequence import BENCHMARKS, SortingTask
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,1 +1,1 @@
-"""Probes: everything that measures one model."""
+"""Measurements of one model. This folder holds what all probes share, and the scores that serve every kind of model."""

@@ -13,13 +13,13 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes import comparison_measures as measures
+from sortinterp.probes.agents.controls import untrained
+from sortinterp.probes.agents.reading import head_labels
+from sortinterp.probes.agents.scores import share_text
 from sortinterp.probes.comparison_task import Inputs, can_be_scored, on_one_task, same_outputs, shared_inputs
-from sortinterp.probes.controls import untrained
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import input_chunks, run
-from sortinterp.probes.reading import head_labels
-from sortinterp.probes.scores import share_text
-from sortinterp.probes.sites import sites_of
+from sortinterp.probes.patching.sites import sites_of
 from sortinterp.probes.tables import check_size
 from sortinterp.rasp.compiled import CompiledModel, compiled_behind
 

@@ -11,9 +11,9 @@ from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import probed
 from sortinterp.rasp.compiled import CompiledModel
+from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.permutations import permutations
-from sortinterp.tasks.sequences import as_batch
-from sortinterp.tasks.supervised import SortingTask
+from sortinterp.tasks.sequence import SortingTask
 
 Inputs = Shaped[np.ndarray, "batch length"]
 _ONE_TASK = "compare needs two models of one task"

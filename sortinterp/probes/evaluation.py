@@ -12,12 +12,12 @@ from jaxtyping import Float, Int
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import adapted
-from sortinterp.probes import metrics
-from sortinterp.probes.controls import untrained_orders
+from sortinterp.probes.agents import observations as metrics
+from sortinterp.probes.agents.controls import untrained_orders
+from sortinterp.probes.agents.reading import chosen_heads, head_labels, read
+from sortinterp.probes.agents.scores import HeadScores, Scores
+from sortinterp.probes.agents.trajectories import landings
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
-from sortinterp.probes.reading import chosen_heads, head_labels, read
-from sortinterp.probes.scores import HeadScores, Scores
-from sortinterp.probes.trajectories import landings
 from sortinterp.tasks.permutations import descents, inversions, is_sorted
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def evaluate(model: Any, inputs: Any = None) -> Any:
         (1.0, 1.0, 1.0, 0.45)
     """
     if not _chooses_swaps(model):
-        from sortinterp.probes.sorter_metrics import evaluate_sorter
+        from sortinterp.probes.sorter_scores import evaluate_sorter
 
         return evaluate_sorter(model, inputs)
     agent = as_agent(model)
@@ -104,7 +104,7 @@ def evaluate_inputs(
     import pandas as pd
 
     if not _chooses_swaps(model):
-        from sortinterp.probes.sorter_metrics import evaluate_sorter_inputs
+        from sortinterp.probes.sorter_scores import evaluate_sorter_inputs
 
         if layer is not None or head is not None:
             raise ValueError("layer and head choose among an agent's heads, and this is no agent. Leave them out.")

@@ -8,8 +8,8 @@ from jaxtyping import Int, Shaped
 
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
+from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import is_sorted, permutations, random_unsorted
-from sortinterp.tasks.sequences import as_batch, ranks
 
 MAX_EXHAUSTIVE_LENGTH = 9
 SAMPLES = 100_000

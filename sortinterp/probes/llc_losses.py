@@ -13,9 +13,9 @@ from torch import Tensor
 from sortinterp.models.agent import Agent
 from sortinterp.models.sorter import Sorter
 from sortinterp.models.stacked import Layout, forward_for
-from sortinterp.probes.llc_sampler import BATCHES, Objective, stream_seed
+from sortinterp.probes.llc.sampler import BATCHES, Objective, stream_seed
 from sortinterp.tasks.permutations import random_unsorted
-from sortinterp.training.supervised_engine import POSITIONS, sorting_loss
+from sortinterp.training.sorters.trainer import POSITIONS, sorting_loss
 
 SORTER_LOSS = "cross-entropy against the sorted input, without any L1 penalty"
 AGENT_LOSS = "-log of the total probability of the correct swaps, on uniform unsorted permutations"

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sortinterp import checks
-from sortinterp.probes.compression import WEIGHT_GROUPS
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import probed
-from sortinterp.probes.llc import listed
+from sortinterp.probes.llc.estimate import listed
+from sortinterp.probes.weights.compression import WEIGHT_GROUPS
 
 if TYPE_CHECKING:
     import pandas as pd

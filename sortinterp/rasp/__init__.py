@@ -1,7 +1,8 @@
 """RASP programs, their interpreter, and a compiler that checks its own weights. The spellings are Tracr's."""
 
 from sortinterp.rasp.compiled import CompiledModel
-from sortinterp.rasp.compiler import compile
+from sortinterp.rasp.compiler.passes import compile
+from sortinterp.rasp.compiler.plan import CompileError
 from sortinterp.rasp.interpreter import evaluate, trace
 from sortinterp.rasp.language import (
     ConstantSOp,
@@ -21,7 +22,6 @@ from sortinterp.rasp.language import (
     tokens,
 )
 from sortinterp.rasp.library import first_descent, frac_prevs, histogram, largest_descent, reverse, sort, sort_unique
-from sortinterp.rasp.plan import CompileError
 from sortinterp.rasp.selectors import (
     Aggregate,
     Comparison,

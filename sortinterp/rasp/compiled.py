@@ -18,7 +18,7 @@ from sortinterp.models.protocol import AdaptedModel, chunks, stored_network
 from sortinterp.models.storage import ModelFile
 from sortinterp.rasp.forward import can_run, forward
 from sortinterp.rasp.graph import Label, Operation
-from sortinterp.tasks.sequences import as_batch
+from sortinterp.tasks.inputs import as_batch
 
 TEMPERATURE = 0.1  # logits are 0 or 1; divided by this, the chosen output has nearly all of the probability
 

@@ -11,7 +11,7 @@ from sortinterp.rasp.graph import Names, walk
 from sortinterp.rasp.language import Indices, Map, RASPExpr, SequenceMap, SOp, Tokens, Value, checked
 from sortinterp.rasp.selectors import Aggregate, Select, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
 from sortinterp.rasp.values import ROUNDING, apply, as_numbers, plain, tidy
-from sortinterp.tasks.sequences import as_batch
+from sortinterp.tasks.inputs import as_batch
 
 Matrix = Bool[np.ndarray, "batch query key"]
 

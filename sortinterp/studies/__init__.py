@@ -1,1 +1,1 @@
-"""Studies: sweeps over many models, and their statistics."""
+"""Statistics over models, and the rules that turn them into verdicts and answers."""

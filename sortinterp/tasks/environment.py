@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Int
 
 from sortinterp import checks
+from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import checked_length, descents, random_unsorted
-from sortinterp.tasks.rewards import SHAPING, SORTED_REWARD, STEP_REWARD
-from sortinterp.tasks.sequences import as_batch, ranks
+from sortinterp.tasks.swap import SHAPING, SORTED_REWARD, STEP_REWARD
 
 Tokens = Int[np.ndarray, " length"]
 

@@ -15,7 +15,12 @@ from sortinterp.progress import progress_bar
 from sortinterp.tasks.hard_inputs import mixed_inputs
 from sortinterp.training.devices import checked_device
 from sortinterp.training.imitator import Imitator
-from sortinterp.training.runs import architecture_to_train, check_agent_architecture, checked_snapshots, initial_agent
+from sortinterp.training.ppo.runs import (
+    architecture_to_train,
+    check_agent_architecture,
+    checked_snapshots,
+    initial_agent,
+)
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig

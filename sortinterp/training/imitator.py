@@ -14,7 +14,7 @@ from sortinterp.models.network import Network, check_finite
 from sortinterp.models.trained import Training
 from sortinterp.tasks.permutations import descents
 from sortinterp.training.imitation_gradients import LEAST_EXPONENT, autograd_forward, folded_forward
-from sortinterp.training.runs import TrainingDiverged
+from sortinterp.training.ppo.runs import TrainingDiverged
 
 _BETAS = (0.9, 0.99)
 _EPSILON = 1e-8

@@ -7,9 +7,9 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 
 from sortinterp.probes.hooks import probed
-from sortinterp.views import theme
-from sortinterp.views.arguments import label, position_label
-from sortinterp.views.figures import Figure, new_panels
+from sortinterp.views.core import theme
+from sortinterp.views.core.arguments import label, position_label
+from sortinterp.views.core.figures import Figure, new_panels
 
 
 def embeddings(model: Any) -> Figure:

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from sortinterp.views.arguments import probe_table
-from sortinterp.views.figures import Figure
-from sortinterp.views.heatmaps import Grid, heatmap
+from sortinterp.views.core.arguments import probe_table
+from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
 
 _PANELS = {
     "accuracy_without": "Accuracy without the head",

@@ -5,8 +5,8 @@ from jaxtyping import Float, Int
 
 from sortinterp.models.folding import folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.agents.reading import head_labels
 from sortinterp.probes.hooks import as_array, input_chunks, run
-from sortinterp.probes.reading import head_labels
 
 MOST_WEIGHTS = 2_000_000  # about 15 MB of page
 

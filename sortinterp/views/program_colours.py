@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from sortinterp.rasp.graph import Operation
-from sortinterp.views import theme
+from sortinterp.views.core import theme
 
 _HUES = [colour for colour in theme.COLOURS if colour not in (theme.GREY, theme.INK)]
 

@@ -11,9 +11,9 @@ import plotly.graph_objects as go
 from sortinterp.rasp.compiled import compiled_behind
 from sortinterp.rasp.graph import Names, Operation, operations_of, walk
 from sortinterp.rasp.language import RASPExpr
-from sortinterp.views.figures import Figure, new_figure
+from sortinterp.views.core.figures import Figure, new_figure
+from sortinterp.views.core.theme import text
 from sortinterp.views.program_colours import operation_colours
-from sortinterp.views.theme import text
 
 Node = tuple[str, int]  # an operation in its own row, or a point that its outgoing edges pass in a later row
 _ROW_HEIGHT, _BOX = 84, 0.26  # in pixels, and half a box's height in rows

@@ -1,1 +1,1 @@
-"""Workflows: whole jobs that join training, probes, studies and views."""
+"""Whole jobs: loading by name, the catalogue of shipped results, reports and reproducing a study."""

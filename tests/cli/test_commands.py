@@ -12,7 +12,7 @@ import sortinterp as si
 from sortinterp import cli
 from sortinterp.cli import studies
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.settings import PPOSettings
+from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent
 
 

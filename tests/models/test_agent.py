@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.models.architecture import Architecture
-from sortinterp.models.building import empty_module
+from sortinterp.models.transformer_lens import empty_module
 from sortinterp.tasks.permutations import descents, inversions
 from tests.helpers import random_agent
 

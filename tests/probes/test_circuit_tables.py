@@ -3,7 +3,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp.models.protocol import adapted
-from sortinterp.probes.circuit_tables import effective_rank
+from sortinterp.probes.weights.circuits import effective_rank
 from tests.helpers import outside_agent
 from tests.probes.zoo import IDS, ZOO, bare, close, run_plainly
 

@@ -9,7 +9,7 @@ import sortinterp as si
 from sortinterp.models.agent import Agent
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.network import Network
-from sortinterp.workflows.papers.extensions_measures import division
+from sortinterp.papers.extensions.measures import division
 from tests.helpers import random_agent
 from tests.probes.zoo import agent_with_bos, hook_count, run_plainly, unfoldable
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sortinterp as si
-from sortinterp.probes.sorter_metrics import SorterScores
+from sortinterp.probes.sorter_scores import SorterScores
 from tests.helpers import random_agent
 from tests.sorter_helpers import random_sorter, trained_sorter
 

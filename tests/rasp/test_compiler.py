@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from sortinterp import rasp
-from sortinterp.rasp import Aggregate, Comparison, Select, SelectorWidth, compiler, indices, tokens
+from sortinterp.rasp import Aggregate, Comparison, Select, SelectorWidth, indices, tokens
 from sortinterp.rasp.compiled import Check
+from sortinterp.rasp.compiler import passes as compiler
 
 UP_TO = Select(indices, indices, Comparison.LEQ)
 TWO_BACK = Select(indices, indices, lambda key, query: key == query - 2)

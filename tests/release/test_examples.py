@@ -38,7 +38,7 @@ MODULES = [
     if ">>> " in file.read_text()
 ]
 # The only examples that may be marked +SKIP: one needs Tracr, and test_installs.py runs the other's study.
-SKIPPED = {"sortinterp.rasp.tracr_import.from_tracr", "sortinterp.workflows.reproducing.reproduce"}
+SKIPPED = {"sortinterp.rasp.tracr_import.from_tracr", "sortinterp.workflows.reproduce.reproduce"}
 
 
 def test_only_marked_blocks_are_skipped():

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sortinterp.tasks.supervised import SortingTask, benchmarks
+from sortinterp.tasks.sequence import SortingTask, benchmarks
 
 four = st.lists(st.integers(0, 3), min_size=4, max_size=4)
 

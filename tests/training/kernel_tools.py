@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from sortinterp.models.configs import agent_architecture, critic_architecture
-from sortinterp.training.checkpoint import Checkpoint
-from sortinterp.training.kernel.buffers import ACTION
-from sortinterp.training.runs import plan_run
-from sortinterp.training.streams import Purpose, random_bits, stream_key
+from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.training.ppo.kernel.buffers import ACTION
+from sortinterp.training.ppo.runs import plan_run
+from sortinterp.training.ppo.streams import Purpose, random_bits, stream_key
 from tests.helpers import random_network
 from tests.training.plain_ppo import Played
 

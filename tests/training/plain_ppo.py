@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sortinterp.models.building import build_module
 from sortinterp.models.configs import critic_architecture
+from sortinterp.models.transformer_lens import build_module
 
 
 @dataclass

@@ -12,8 +12,8 @@ from sortinterp.models.configs import agent_architecture
 from sortinterp.tasks.permutations import descents
 from sortinterp.training.imitation_gradients import autograd_forward, folded_forward
 from sortinterp.training.imitator import Imitator, imitation_loss
-from sortinterp.training.runs import initial_agent
-from sortinterp.training.settings import PPOSettings
+from sortinterp.training.ppo.runs import initial_agent
+from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent
 
 SMALL = agent_architecture(5, 16)

@@ -12,9 +12,9 @@ from scipy import stats
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training import streams
-from sortinterp.training.checkpoint import initial_weights
-from sortinterp.training.runs import NeverSortedWarning
+from sortinterp.training.ppo import streams
+from sortinterp.training.ppo.checkpoint import initial_weights
+from sortinterp.training.ppo.runs import NeverSortedWarning
 
 SMALL = agent_architecture(4, 8)
 SHORT = {"num_steps": 8}  # 64 steps an update

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import sortinterp as si
-from sortinterp.training.supervised import step_generator
-from sortinterp.training.supervised_engine import hoyer
+from sortinterp.training.sorters.driver import step_generator
+from sortinterp.training.sorters.trainer import hoyer
 from tests.sorter_helpers import TINY, trained_sorter
 
 

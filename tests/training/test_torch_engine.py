@@ -12,15 +12,15 @@ from torch.utils._pytree import tree_leaves
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.tasks.permutations import lexicographic_index
-from sortinterp.training import streams
-from sortinterp.training.engines import MEASURES
-from sortinterp.training.kernel.engine import KernelEngine
-from sortinterp.training.ppo import populations, train_population
-from sortinterp.training.runs import plan_run
-from sortinterp.training.settings import PPOSettings
-from sortinterp.training.torch_engine import draws
-from sortinterp.training.torch_engine.engine import TorchEngine
-from sortinterp.training.torch_engine.rollout import sampler
+from sortinterp.training.ppo import streams
+from sortinterp.training.ppo.driver import populations, train_population
+from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.training.ppo.kernel.engine import KernelEngine
+from sortinterp.training.ppo.runs import plan_run
+from sortinterp.training.ppo.settings import PPOSettings
+from sortinterp.training.ppo.torch_engine import draws
+from sortinterp.training.ppo.torch_engine.engine import TorchEngine
+from sortinterp.training.ppo.torch_engine.rollout import sampler
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, Played, assert_same_weights
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.studies.agent_runs import KIND
+from sortinterp.sweeps.agent_runs import KIND
 
 
 @pytest.fixture

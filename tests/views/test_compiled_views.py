@@ -3,7 +3,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp import rasp
-from sortinterp.views.pages import Page
+from sortinterp.views.core.pages import Page
 from tests.browser import browser  # noqa: F401
 from tests.helpers import random_agent
 from tests.rasp.tracr_objects import OUTSIDE_MODELS, outside_tracr

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
 
 import sortinterp as si
-from sortinterp.views import theme
-from sortinterp.views.figures import add_line, new_figure
-from sortinterp.views.heatmaps import Grid, heatmap
-from sortinterp.views.pages import Page
-from sortinterp.views.scripts import script, write_scripts
+from sortinterp.views.core import theme
+from sortinterp.views.core.figures import add_line, new_figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.pages import Page
+from sortinterp.views.core.scripts import script, write_scripts
 from tests.browser import chromium_path
 
 AWKWARD = "</script><b>%{y} $x$ &lt; <!--"

@@ -6,7 +6,7 @@ import sortinterp as si
 from sortinterp import rasp
 from sortinterp.models.folding import softmax
 from sortinterp.models.trained import Training
-from sortinterp.views.pages import Page
+from sortinterp.views.core.pages import Page
 from tests.helpers import random_agent
 
 SEQUENCE, TOKENS = [3, 1, 2, 5, 4], [2, 0, 1, 4, 3]

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.views.pages import Page
+from sortinterp.views.core.pages import Page
 from tests.browser import browser  # noqa: F401
 from tests.sorter_helpers import trained_sorter
 

@@ -4,11 +4,11 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
+from sortinterp.papers.files import read_study
+from sortinterp.papers.study import study_named
 from sortinterp.studies.claims import claims_table
-from sortinterp.studies.kinds import run_kind
+from sortinterp.sweeps.kinds import run_kind
 from sortinterp.workflows.catalogue import data_folder, pretrained_files, shipped_studies
-from sortinterp.workflows.study import study_named
-from sortinterp.workflows.study_files import read_study
 
 SHIPPED = si.pretrained()
 

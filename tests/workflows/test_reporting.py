@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.studies.sweeping import FailedRunsWarning, Resources, plan_grids
-from sortinterp.workflows.papers import width
-from sortinterp.workflows.study import Sweep
+from sortinterp.papers.study import Sweep
+from sortinterp.papers.width import design as width
+from sortinterp.sweeps.sweep import FailedRunsWarning, Resources, plan_grids
 from tests.browser import browser  # noqa: F401
 
 

@@ -5,12 +5,12 @@ import pytest
 
 import sortinterp as si
 from sortinterp import cli
+from sortinterp.papers.page import study_page
+from sortinterp.papers.study import Pretrained, Study, Sweep
+from sortinterp.papers.width import design as width
 from sortinterp.studies import claims, statistics
 from sortinterp.workflows import catalogue
-from sortinterp.workflows.papers import width
 from sortinterp.workflows.shipping import ship
-from sortinterp.workflows.study import Pretrained, Study, Sweep
-from sortinterp.workflows.study_pages import study_page
 
 
 class Toy:

@@ -1,0 +1,1 @@
+"""The shipped studies, one folder each, and what they share."""

@@ -1,0 +1,1 @@
+"""The study of *Interpreting Transformers on a Sorting Task*."""

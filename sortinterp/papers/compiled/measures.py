@@ -1,0 +1,127 @@
+"""What the compiled-vs-trained study measures on each sorter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sortinterp import rasp
+from sortinterp.models.sorter import Sorter
+from sortinterp.papers.compiled.claims import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD
+from sortinterp.papers.workspace import Workspace
+from sortinterp.probes.activations.entropy import attention_entropy
+from sortinterp.probes.activations.lens import logit_lens
+from sortinterp.probes.activations.sparsity import residual_sparsity
+from sortinterp.probes.llc.estimate import estimate_llc
+from sortinterp.probes.patching.patch import patch
+from sortinterp.probes.sorter_scores import evaluate_sorter
+from sortinterp.probes.truncation import low_rank
+from sortinterp.workflows.loading import load
+
+SWEEP = "sorters"
+
+
+def at_step(sorter: Sorter, step: int) -> Sorter:
+    return sorter if step == sorter.training.steps else sorter.snapshots[step]
+
+
+def compiled_sort() -> rasp.CompiledModel:
+    return rasp.compile(rasp.sort(), vocab=range(10), max_length=10)
+
+
+def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
+    runs = work.runs[SWEEP]
+    at_paper_step = _each_run(work, "paper-step", _paper_step).drop(columns=["l1", "seed"])
+    return {
+        "results": pd.concat([runs, at_paper_step], axis=1),
+        "history": _each_run(work, "history", lambda sorter: sorter.history.round(6)),
+        "milestones": _each_run(work, "milestones", _milestones),
+        "layers": _each_run(work, "layers", _layers),
+        "lens": _each_run(work, "lens", _lens),
+        "early": _each_run(work, "early", _early_outputs),
+        "low_rank": _each_run(work, "low-rank", _low_rank),
+        "compiled": work.jobs("compiled", {"sort": lambda: _by_layer(compiled_sort())}, threads=1).drop(columns="job"),
+        "llc": llc_table(work),
+    }
+
+
+def _each_run(work: Workspace, stage: str, measure: Callable[[Sorter], Any]) -> pd.DataFrame:
+    """The rows that `measure` gives for each sorter, under its `l1` and `seed`."""
+
+    def job(path: str) -> Any:
+        return measure(load(work.folder / path))
+
+    runs = work.runs[SWEEP]
+    rows = work.jobs(stage, {path: functools.partial(job, path) for path in runs.path}, threads=1)
+    return runs[["path", "l1", "seed"]].merge(rows, left_on="path", right_on="job").drop(columns=["path", "job"])
+
+
+def llc_table(work: Workspace) -> pd.DataFrame:
+    """A job for each sorter and snapshot, as these take half of the study's time."""
+
+    def estimate(step: int, sorter: Sorter) -> dict[str, Any]:
+        # The sampler's seed is the sorter's, so that an interval over seeds takes in the sampler's noise as well.
+        row = estimate_llc(at_step(sorter, step), seed=sorter.training.seed or 0, progress=False).to_dict()
+        return {"step": step} | {name: value for name, value in row.items() if name != "seed"}
+
+    first = load(work.folder / work.runs[SWEEP].path.iloc[0])
+    steps = [*first.snapshots, first.training.steps]
+    parts = [_each_run(work, f"llc-{step}", functools.partial(estimate, step)) for step in steps]
+    return pd.concat(parts).sort_values(["l1", "seed", "step"], ignore_index=True)
+
+
+def _paper_step(sorter: Sorter) -> dict[str, float]:
+    """The scores where the paper stops, and how much more the ends matter than the middle in reversed patching."""
+    model = at_step(sorter, PAPER_STEP)
+    scores = evaluate_sorter(model).to_dict() | model.history.iloc[-1][["sparsity", "residual_size"]].to_dict()
+    effects = patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS["reversed"], layers=[0])
+    middle = effects.position.isin([4, 5])
+    scores |= {"ends_kl": effects.value[~middle].mean(), "middle_kl": effects.value[middle].mean()}
+    kept = ("sequence_accuracy", "unique_accuracy", "sparsity", "residual_size", "ends_kl", "middle_kl")
+    return {f"{name}_{PAPER_STEP}": float(scores[name]) for name in kept}
+
+
+def _milestones(sorter: Sorter) -> pd.DataFrame:
+    return sorter.milestones(threshold=THRESHOLD).astype({"first_met": float, "stays_met": float})
+
+
+def _by_layer(model: Any) -> pd.DataFrame:
+    entropy = attention_entropy(model).groupby("layer", as_index=False)[["entropy", "uniformity"]].mean()
+    return entropy.merge(residual_sparsity(model))
+
+
+def _layers(sorter: Sorter) -> pd.DataFrame:
+    steps = sorted({PAPER_STEP, sorter.training.steps})
+    return pd.concat(_by_layer(at_step(sorter, step)).assign(step=step) for step in steps)
+
+
+def _lens(sorter: Sorter) -> list[dict[str, Any]]:
+    """At each stage, how far the lens's likeliest value lies from the right one, beside the best blind guess."""
+    inputs = sorter.task.held_out()[:256]
+    targets = np.sort(inputs, axis=1)
+    blind = float(np.abs(targets - np.median(targets, axis=0)).mean())
+    rows = []
+    for _, stage in logit_lens(at_step(sorter, PAPER_STEP), inputs).groupby(["layer", "site"], sort=False):
+        errors = np.abs(stage.logit.to_numpy().reshape(*targets.shape, -1).argmax(axis=-1) - targets)
+        place = {"layer": int(stage.layer.iloc[0]), "site": stage.site.iloc[0]}
+        rows.append(
+            place | {"token_accuracy": (errors == 0).mean(), "distance": errors.mean(), "blind_distance": blind}
+        )
+    return rows
+
+
+def _early_outputs(sorter: Sorter) -> list[dict[str, Any]]:
+    outputs = at_step(sorter, EARLY_STEP)(list(PAPER_INPUTS.values()))
+    return [
+        {"input": name, "output": " ".join(map(str, output)), "correct": output == sorted(sequence)}
+        for (name, sequence), output in zip(PAPER_INPUTS.items(), outputs, strict=True)
+    ]
+
+
+def _low_rank(sorter: Sorter) -> pd.DataFrame:
+    table = low_rank(sorter, sorter.task.held_out()[:500], ranks=[2, 4, 8, 12, 16, 24, 32, 40, 45, 50])
+    return table[["rank", "energy", "token_accuracy", "sequence_accuracy"]]

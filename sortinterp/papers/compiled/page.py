@@ -1,0 +1,185 @@
+"""The report of the compiled-vs-trained study, with the paper's seven figures and its table."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from sortinterp import views
+from sortinterp.models.sorter import Sorter
+from sortinterp.papers.compiled import figures
+from sortinterp.papers.compiled.claims import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD, strength
+from sortinterp.papers.compiled.measures import compiled_sort
+from sortinterp.papers.page import study_page
+from sortinterp.papers.study import Reproduction
+from sortinterp.probes.activations.lens import logit_lens
+from sortinterp.probes.comparison import compare
+from sortinterp.probes.patching.patch import patch
+from sortinterp.probes.weights.circuits import circuits
+from sortinterp.rasp import CompiledModel
+from sortinterp.views.core.arguments import spelled
+from sortinterp.views.core.pages import Page
+from sortinterp.workflows.loading import load
+
+_INTRODUCTION = (
+    "“Interpreting Transformers on a Sorting Task” trains a three-layer transformer to output ten digits in sorted "
+    "order, with and without an L1 penalty on its residual stream, and sets it beside a sort compiled from RASP. The "
+    "paper's Methods give the penalty as 1e-6 and 1e-5 and its Results as 1e-4 and 1e-3, so the study has them all. "
+    f"A claim that names no penalty is judged on the sorters without one, at step {PAPER_STEP}, where the paper stops."
+)
+_FEW_SEEDS = (
+    "With so few seeds a bootstrap interval is little more than their range, and is narrower than a true 95% "
+    "interval. Read a difference that only just excludes zero as weak evidence."
+)
+_BENCHMARKS = {
+    "loss": "Cross-entropy",
+    "all_ascending": "Outputs that ascend",
+    "contains_all_inputs": "Outputs that contain all inputs",
+    "sequence_accuracy": "Outputs that are right",
+}
+_PAPER_OUTPUTS = {
+    "sorted": "0 1 2 3 4 5 6 7 8 9",
+    "reversed": "0 2 2 3 4 5 6 8 8 9",
+    "all ones": "1 1 1 1 1 1 1 1 1 1",
+    "all nines": "9 9 9 9 9 9 9 9 9 9",
+    "scrambled": "0 1 2 2 5 6 7 8 9 9",
+}
+
+
+def first_seed(done: Reproduction, l1: float) -> tuple[Sorter, str]:
+    """The sorter of the lowest seed at a strength, and its path. A rule leaves no room to pick a good one."""
+    path = done.results[done.results.l1 == l1].sort_values("seed").path.iloc[0]
+    return load(done.folder / path), path
+
+
+def page(done: Reproduction) -> Page:
+    sorter, compiled = first_seed(done, 0)[0], compiled_sort()
+    report = study_page(done, "Compiled and trained sorters", _INTRODUCTION).note(_FEW_SEEDS)
+    _training(report, done)
+    _sparsity(report, done)
+    _compiled(report, compiled)
+    _mechanism(report, done, sorter)
+    _early(report, done, sorter)
+    _beyond(report, done, sorter, compiled)
+    return report
+
+
+def _training(report: Page, done: Reproduction) -> None:
+    history, llc = done.tables["history"], done.tables["llc"]
+    right = history.groupby(["l1", "seed"]).sequence_accuracy
+    peak = right.cummax()
+    learnt, relapsed = (
+        (right.max() >= THRESHOLD).sum(),
+        history[(peak >= THRESHOLD) & (history.sequence_accuracy < 0.5)],
+    )
+    report.section("Training").paragraph(
+        f"The paper names no gradient clipping, so there is none. Of the {learnt} runs that get {THRESHOLD:.0%} of "
+        f"outputs right, {len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time, in a loss spike."
+    )
+    report.view(figures.history_panels(history, "Loss and benchmarks", _BENCHMARKS, 2), "Figure 1, first part.")
+    settings = llc.iloc[0]
+    report.view(
+        figures.llc_panels(llc),
+        f"Figure 1, second part. The LLC of the cross-entropy, from {settings.chains} chains of {settings.draws} draws "
+        f"after {settings.burn_in} steps of burn-in, at nβ {settings.nbeta:g}, localization {settings.localization:g} "
+        f"and step size {settings.step_size:g}. {(~llc.reliable).sum()} of {len(llc)} estimates are unreliable. "
+        "The estimate is not invariant to a rescaling of the weights, and the penalty causes one.",
+    )
+    milestones = done.tables["milestones"].sort_values("seed")
+    steps = [_each_seed(milestones, column) for column in ("first_met", "stays_met")]
+    table = (
+        (steps[0] + " (" + steps[1] + ")")
+        .where(steps[0].str.contains(r"\d"), "never")
+        .unstack()
+        .rename(index=strength)
+        .rename_axis("L1")
+    )
+    report.table(
+        table.rename(columns=lambda name: name.replace("_", " ").capitalize()),
+        f"The step at which each benchmark first reaches {THRESHOLD:.0%}, for each seed; in brackets, the step from "
+        "which it stays there.",
+    )
+
+
+def _each_seed(milestones: pd.DataFrame, column: str) -> pd.Series:
+    words = milestones[column].map(lambda step: "never" if pd.isna(step) else f"{step:.0f}")
+    return words.groupby([milestones.l1, milestones.benchmark]).agg(", ".join)
+
+
+def _sparsity(report: Page, done: Reproduction) -> None:
+    report.section("Sparse, or only small?").paragraph(
+        "A model without a norm can meet the penalty by shrinking its residual stream and growing the weights that "
+        "read it. Hoyer's sparsity ignores scale: it is about 0.2 for Gaussian noise, and 1 for a one-hot vector. The "
+        f"compiled sort has {done.tables['compiled'].sparsity.mean():.2f}."
+    )
+    panels = {"residual_size": "Mean absolute value", "sparsity": "Hoyer sparsity"}
+    report.view(figures.history_panels(done.tables["history"], "The residual stream", panels, 2))
+    words = {"sequence_accuracy": "Right", "unique_accuracy": "Right, no repeats"} | panels
+    shares = dict.fromkeys(["Right", "Right, no repeats"], ".2%")
+    for step, suffix in {done.results.steps.max(): "", PAPER_STEP: f"_{PAPER_STEP}"}.items():
+        means = (
+            done.results.groupby("l1")[[name + suffix for name in words]].mean().set_axis(list(words.values()), axis=1)
+        )
+        report.table(
+            means.rename(index=strength).rename_axis("L1"), f"Means over seeds at step {step:,}.", formats=shares
+        )
+
+
+def _compiled(report: Page, compiled: CompiledModel) -> None:
+    scrambled = PAPER_INPUTS["scrambled"]
+    report.section("The compiled sort").paragraph(
+        "This is sortinterp's own compiled sort, which is exact on repeats too. It is not Tracr's, so its layers and "
+        "dimensions differ from those in the paper."
+    )
+    report.view(views.residual_stream(compiled, scrambled), "Figure 2. Its residual stream, stage by stage.")
+    report.view(views.mlp_activations(compiled, scrambled, layer=0), "Figure 3. Its first MLP.")
+
+
+def _mechanism(report: Page, done: Reproduction, model: Sorter) -> None:
+    layers = done.tables["layers"]
+    accuracy = model.history.sequence_accuracy.iloc[-1]
+    report.section("Inside a trained sorter").paragraph(
+        f"Figures of a single model show seed {model.training.seed} without a penalty, at the end of its training. At "
+        f"step {model.training.steps:,} it gets {accuracy:.1%} of held-out inputs right."
+    )
+    report.view(views.attention_matrix(model, PAPER_INPUTS["scrambled"]), "Figure 4. Attention in each layer.")
+    words = f"Attention entropy at step {PAPER_STEP}", "layer", "share of uniform attention's entropy"
+    report.view(figures.means_by_strength(layers[layers.step == PAPER_STEP], "layer", "uniformity", *words))
+    effects = {
+        name: patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], site=["resid_pre", "resid_mid", "resid_post"])
+        for name in ("reversed", "all ones", "all nines", "scrambled")
+    }
+    report.view(
+        figures.patching_panels(effects),
+        "Figure 5. An MLP acts on each position alone, so its row repeats the one above.",
+    )
+    report.view(_lenses(model), "Figure 6.")
+
+
+def _lenses(model: Sorter) -> views.Figure:
+    tables = {f"{name}: {spelled(sequence)}": logit_lens(model, sequence) for name, sequence in PAPER_INPUTS.items()}
+    return figures.lens_panels(tables, f"The logit lens at step {model.training.steps:,}")
+
+
+def _early(report: Page, done: Reproduction, sorter: Sorter) -> None:
+    early = done.tables["early"].query("l1 == 0")
+    marked = early.assign(output=early.output + early.correct.map({True: " ✓", False: ""}))
+    ours = marked.pivot(index="input", columns="seed", values="output").add_prefix("Seed ")
+    given = pd.DataFrame(
+        {"Input": {name: spelled(each) for name, each in PAPER_INPUTS.items()}, "Paper": _PAPER_OUTPUTS}
+    )
+    report.section(f"Step {EARLY_STEP}")
+    report.table(
+        given.join(ours), f"Table 1. Outputs at step {EARLY_STEP}, without a penalty. ✓ marks ours that are right."
+    )
+    report.view(_lenses(sorter.snapshots[EARLY_STEP]), "Figure 7.")
+
+
+def _beyond(report: Page, done: Reproduction, sorter: Sorter, compiled: CompiledModel) -> None:
+    at_the_end = f"at step {sorter.training.steps:,}"
+    report.section("Compiled beside trained")
+    comparison = compare(compiled, sorter, samples=1000, names=["compiled", "trained"])
+    report.view(views.comparison(comparison), f"The compiled sort and the sorter {at_the_end}.")
+    report.section("What the paper left out")
+    report.view(views.circuits(circuits(sorter)), f"The QK and OV circuits of the first layer, {at_the_end}.")
+    words = f"Accuracy at low rank, {at_the_end}", "rank of each weight matrix", "share of outputs that are right"
+    report.view(figures.means_by_strength(done.tables["low_rank"], "rank", "sequence_accuracy", *words))

@@ -1,0 +1,1 @@
+"""The study of the questions that the width paper left open."""

@@ -1,0 +1,78 @@
+"""The cells of the extensions study, which its sweeps, questions and figures share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from sortinterp.papers.width.claims import ACCURATE
+from sortinterp.training.ppo.settings import PPOSettings
+from sortinterp.training.recipes import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
+
+SEEDS = range(10)  # the recipe was chosen on other seeds
+
+# Agents trained by the recipe. Those of the base length and width serve most questions.
+LENGTHS = (8, 12, 16)
+LENGTH, WIDTH = 8, 32
+WIDTHS = (4, 8, 16, 32)
+HEADS = (2, 4)
+
+COMPRESSED_WIDTHS = (16, 32, 128)
+LEVELS = {"prune": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9), "quantize": (8, 7, 6, 5, 4, 3, 2)}
+
+# Agents trained with the width paper's settings, in which shape and learning rate vary.
+SHAPE_LENGTH, SHAPE_STEPS = 6, 1_000_000
+SHAPE_WIDTHS = (4, 16, 64)
+RATE = PPOSettings().learning_rate
+RATES = tuple(RATE * factor for factor in (1 / 16, 1 / 4, 1, 4, 16))
+_BATCH = PPOSettings().batch_size
+WATCHED_UPDATES = tuple((update * _BATCH, (update + 1) * _BATCH) for update in range(0, SHAPE_STEPS // _BATCH, 200))
+
+
+def recipe(length: int) -> dict[str, Any]:
+    """The steps and settings that train an agent of this length."""
+    return {"steps": LONG_SEQUENCE_STEPS[length], **LONG_SEQUENCES}
+
+
+def where(table: pd.DataFrame, **settings: Any) -> pd.DataFrame:
+    """The rows with these values."""
+    return table[(table[list(settings)] == pd.Series(settings, dtype=object)).all(axis=1)]
+
+
+def accurate(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.accuracy >= ACCURATE]
+
+
+def by_seed(table: pd.DataFrame, column: str, **settings: Any) -> pd.Series:
+    """Each seed's mean of `column`, over the rows with these values."""
+    return (where(table, **settings) if settings else table).groupby("seed")[column].mean()
+
+
+def recipe_agents(results: pd.DataFrame) -> pd.DataFrame:
+    """The one-head agents that the recipe trained."""
+    return where(results, sweep="recipe", n_heads=1)
+
+
+def most_accurate(agents: pd.DataFrame) -> pd.Series:
+    """The first of the most accurate rows."""
+    return agents.iloc[int(agents.accuracy.argmax())]
+
+
+def widths_needed(results: pd.DataFrame, length: int) -> pd.Series:
+    """Each seed's narrowest accurate width. A seed with none counts as twice the widest that was tried."""
+    tried = where(recipe_agents(results), length=length)
+    tried = tried[tried.d_model.isin(WIDTHS)]
+    if tried.d_model.nunique() < len(WIDTHS):
+        return pd.Series(dtype=float)
+    return tried.d_model.where(tried.accuracy >= ACCURATE, 2 * max(WIDTHS)).groupby(tried.seed).min()
+
+
+def with_shares_kept(compression: pd.DataFrame) -> pd.DataFrame:
+    """Add `accuracy_kept` and `order_kept`: the share, from 0 to 1, of the agent's lead over the null that is left."""
+    kept = {}
+    for score in ("accuracy", "order"):
+        null = compression[f"{score}_null"]
+        lead = compression[f"{score}_before"] - null
+        kept[f"{score}_kept"] = ((compression[score] - null) / lead.where(lead > 0)).clip(0, 1)
+    return compression.assign(**kept)

@@ -1,0 +1,142 @@
+"""What the extensions study measures on one agent, as the columns of a row."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
+
+from sortinterp.models.agent import Agent
+from sortinterp.models.folding import fold
+from sortinterp.models.network import Network
+from sortinterp.papers.extensions.claims import RANKS
+from sortinterp.papers.extensions.design import LEVELS, WATCHED_UPDATES
+from sortinterp.probes.agents.causal import causal_tests
+from sortinterp.probes.agents.heads import ablate_heads
+from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.weights.circuits import circuits
+from sortinterp.probes.weights.compression import prune, quantize
+from sortinterp.proofs.certificates import certify
+from sortinterp.tasks.permutations import descents, permutations
+from sortinterp.training.ppo.runs import initial_agent
+
+Row = dict[str, Any]
+SAMPLES = 4096  # the inputs of the causal tests and ablations
+HEAD_COLUMNS = ("accuracy_best_alone", "accuracy_without_least", "division", "opposed")
+COMPRESSION_COLUMNS = (
+    "method",
+    "level",
+    "accuracy",
+    "accuracy_before",
+    "accuracy_null",
+    "order",
+    "order_before",
+    "order_null",
+)
+
+
+def _samples(agent: Agent) -> np.ndarray:
+    return permutations(agent.length, samples=SAMPLES)
+
+
+def _untrained(agent: Agent) -> Agent:
+    return initial_agent(agent.network.architecture, agent.training.seed or 0)
+
+
+def causes(agent: Agent) -> Row:
+    """The causal tests that the width paper's account predicts an agent to pass."""
+    tests = causal_tests(agent, _samples(agent)).set_index("test")
+    paths = {f"accuracy_{test}": tests.accuracy[test] for test in ("qk_token_only", "ov_position_only")}
+    donors = tests.donor_accuracy
+    return paths | {"donor_accuracy": donors["transplant"], "donor_accuracy_null": donors["baseline"]}
+
+
+def search(agent: Agent) -> Row:
+    """Whether a search for hard inputs finds an error. Finding none proves nothing."""
+    return {"refuted": float(certify(agent, method="search", time_limit=None, progress=False).holds is False)}
+
+
+def tables(agent: Agent) -> Row:
+    """The ranks of a one-head agent's tables, and OV's likeness to adjacent differences, beside those it began with."""
+    row: Row = {}
+    for suffix, model in (("", agent), ("_null", _untrained(agent))):
+        summary = circuits(model).summary.iloc[0]
+        row |= {f"{name}{suffix}": summary[name] for name in RANKS} | {f"cosine{suffix}": abs(summary.adjacent_cosine)}
+    return row
+
+
+def _changes(before: Agent, after: Agent) -> list[float]:
+    """The mean square change of QK and of OV, without what softmax ignores."""
+    old, new = fold(before), fold(after)
+    qk = (new.qk - old.qk).reshape(-1, before.length)  # a row's token part, and then its position part
+    return [change.var(axis=-1).mean() for change in (qk, new.ov - old.ov)]
+
+
+def speeds(agent: Agent) -> Row:
+    """The root mean square change of the folded tables in one update: the first, and all that were watched."""
+    changes = np.array([_changes(agent.snapshots[start], agent.snapshots[end]) for start, end in WATCHED_UPDATES])
+    names = ("qk_first_speed", "ov_first_speed", "qk_speed", "ov_speed")
+    return dict(zip(names, np.sqrt([*changes[0], *changes.mean(axis=0)]), strict=True))
+
+
+def side_by_side(agents: Sequence[Agent]) -> Agent:
+    """One agent with a head from each of several one-head agents of one shape. Its logits are the sum of theirs."""
+    shape, parts, count = agents[0].network.architecture, [each.network.weights() for each in agents], len(agents)
+    joined = dataclasses.replace(shape, n_heads=count, d_model=count * shape.d_model)
+    weights = {}
+    for name, size in joined.parameter_shapes().items():
+        arrays, kind = [part[name] for part in parts], name.rpartition(".")[2]
+        if kind in ("W_Q", "W_K", "W_V", "W_O"):  # each head reads and writes only its own part of the residual stream
+            flip = (0, 1, 2) if kind == "W_O" else (0, 2, 1)
+            blocks = block_diag(*(array.transpose(flip)[0] for array in arrays))
+            weights[name] = blocks.reshape(count, shape.d_head, -1).transpose(flip).reshape(size)
+        elif kind == "b_U":
+            weights[name] = np.sum(arrays, axis=0)
+        else:
+            weights[name] = np.concatenate(arrays, axis=1 if kind in ("W_E", "W_pos") else 0)
+    return Agent(Network(joined, weights))
+
+
+def division(by_swap: pd.DataFrame) -> float:
+    """How many more choices change if the most needed head is removed for each swap, and not one head for all.
+
+    It is zero if the heads are copies, and if one head is the most needed for every swap.
+    """
+    changed = (by_swap.changed.fillna(0) * by_swap.inputs).to_numpy().reshape(-1, by_swap.swap.nunique())
+    return float((changed.max(axis=0).sum() - changed.sum(axis=1).max()) / by_swap.inputs.sum() * len(changed))
+
+
+def heads(agent: Agent) -> Row:
+    """How far the heads, or the layers, of an agent share its work."""
+    samples = _samples(agent)
+    ablated = ablate_heads(agent, samples)
+    return {
+        "accuracy_best_alone": ablated.accuracy_alone.max(),
+        "accuracy_without_least": ablated.accuracy_without.max(),
+        "division": division(ablate_heads(agent, samples, by_swap=True)),
+        "opposed": float(evaluate(agent, samples).heads.orientation.nunique() > 1),
+    }
+
+
+def agreement(agent: Agent, others: Sequence[Agent]) -> Row:
+    """The share of its choices that an agent has in common with each of `others`, and what chance gives."""
+    samples = _samples(agent)
+    actions, correct = agent.act(samples), descents(samples)
+    shared = np.mean([other.act(samples) == actions for other in others])
+    return {"agreement": shared, "agreement_null": (1 / correct.sum(axis=1)).mean()}
+
+
+def compression(agent: Agent) -> list[Row]:
+    """Accuracy and order at each level of pruning and of quantisation."""
+    before, rows = evaluate(agent), []
+    fixed = {"accuracy_before": before.accuracy, "accuracy_null": before.accuracy_null}
+    fixed |= {"order_before": before.order, "order_null": before.order_null}
+    for method, levels in LEVELS.items():
+        for level in levels:
+            after = evaluate(prune(agent, level) if method == "prune" else quantize(agent, int(level)))
+            rows.append({"method": method, "level": level, "accuracy": after.accuracy, "order": after.order} | fixed)
+    return rows

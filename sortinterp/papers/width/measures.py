@@ -1,0 +1,73 @@
+"""The agents of the width study that ship with the package. Rules choose them, and their descriptions are measured."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import pandas as pd
+
+from sortinterp.papers.study import Pretrained, Reproduction
+from sortinterp.papers.width.claims import ACCURATE, LONG_STEPS
+from sortinterp.probes.agents.scores import share_text
+from sortinterp.workflows.loading import load
+
+_HISTORY_ROWS = 2000
+
+
+def _median(group: pd.DataFrame, score: str) -> pd.DataFrame:
+    return group.sort_values(score, kind="stable").iloc[len(group) // 2 :]
+
+
+def _highest(group: pd.DataFrame, score: str) -> pd.DataFrame:
+    return group.sort_values(score, ascending=False, kind="stable")
+
+
+def story_agents(done: Reproduction) -> list[Pretrained]:
+    """The first agent of each ranking; a ranking that is empty gives none."""
+    runs = done.results
+    six, eight = runs[runs.length == 6], runs[(runs.length == 8) & (runs.steps == LONG_STEPS) & (runs.d_model == 32)]
+    perfect = six[six.accuracy == 1]
+    rising, falling = perfect[perfect.orientation > 0], perfect[(perfect.orientation < 0) & (perfect.d_model <= 64)]
+    nearly = runs[(runs.length == 8) & (runs.wrong > 0) & (runs.d_model <= 64)]
+    rankings = {
+        "wide": ("The best-ordered perfect agent whose attention rises with the token", _highest(rising, "order")),
+        "typical": (
+            "The median in order of the perfect agents of width 32",
+            _median(perfect.query("d_model == 32"), "order"),
+        ),
+        "reversed": ("The best-ordered perfect agent up to width 64 whose attention falls", _highest(falling, "order")),
+        "unordered": (
+            "The least ordered perfect agent up to width 64",
+            perfect.query("d_model <= 64").sort_values("order"),
+        ),
+        "narrow": ("The median in accuracy of the agents of width 4", _median(six[six.d_model == 4], "accuracy")),
+        "length8-accurate": (
+            "The most accurate long run of width 32",
+            eight.sort_values(["accuracy", "order"], ascending=False),
+        ),
+        "length8-near-miss": (
+            "The imperfect agent up to width 64 with the fewest errors",
+            _highest(nearly, "accuracy"),
+        ),
+        "length8-failing": (
+            "The least accurate long run of width 32",
+            eight[eight.accuracy < ACCURATE].sort_values("accuracy"),
+        ),
+    }
+    return [_pretrained(done, name, rule, ranked.iloc[0]) for name, (rule, ranked) in rankings.items() if len(ranked)]
+
+
+def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
+    agent = load(done.folder / row.path)
+    history = agent.training.history
+    stride = -(-len(history["step"]) // _HISTORY_ROWS)  # a long run's whole history would outweigh its weights
+    thinned = {column: values[::-stride][::-1].copy() for column, values in history.items()}
+    agent.training = dataclasses.replace(agent.training, history=thinned)
+    description = (
+        f"{rule}: length {row.length}, d_model {row.d_model}, {row.steps // 10**6}M steps; "
+        f"accuracy {share_text(row.accuracy)}, order {row.order:.2f}, top-1 {row.top1:.2f}"
+    )
+    return Pretrained(
+        f"agent-{name}", description + f"; history holds one update in {stride}" * (stride > 1), agent, row.path
+    )

@@ -1,0 +1,116 @@
+"""Recording activations: all of them as a cache, or the last row of attention as a table."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp import checks
+from sortinterp.models.folding import folding_obstacle
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.agents.reading import chosen_heads, head_labels, read
+from sortinterp.probes.hooks import input_chunks, probed, run
+from sortinterp.probes.inputs import encoded, vocab_indices
+from sortinterp.probes.patching.sites import find_site, one_or_more
+from sortinterp.probes.tables import BOS, check_size, check_table_size, labels, tidy
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from transformer_lens import ActivationCache
+
+
+def capture(model: Any, inputs: Any = None, *, sites: Any = None, max_gb: float = 1.0) -> ActivationCache:
+    """Run the model and keep its activations, each with a batch axis and with any BOS at index 0.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+        sites: One or more sites, such as `"pattern"`, or full names of hook points; everything unless given.
+        max_gb: A larger cache is refused, with its size named.
+
+    Example:
+        >>> cache = si.capture(si.reference_agent(length=4), [3, 1, 4, 2])
+        >>> tuple(cache["pattern", 0].shape)
+        (1, 1, 4, 4)
+    """
+    subject = probed(model)
+    limit = checks.real("max_gb", max_gb, 0, above=True) * 1e9
+    tokens, names = encoded(subject.adapter, inputs), _hook_names(subject, sites)
+    cache: dict[str, Any] = {}
+    for rows in input_chunks(subject, tokens):
+        _, kept = run(subject, tokens[rows], names)
+        if rows.start == 0:
+            if sites is not None and (silent := [name for name in names if name not in kept]):
+                raise ValueError(f"this model's config does not use {silent[0]}. Switch it on, or leave it out.")
+            size = len(tokens) * sum(part[0].nbytes for part in kept.values())
+            remedy = "Pass fewer inputs, name the sites that you need, or raise max_gb."
+            check_size(f"the activations of {len(tokens):,} inputs", size, remedy, limit)
+            cache = {name: part.new_empty((len(tokens), *part.shape[1:])) for name, part in kept.items()}
+        for name, part in kept.items():
+            cache[name][rows] = part
+
+    from transformer_lens import ActivationCache
+
+    return ActivationCache(cache, subject.model)
+
+
+def _hook_names(model: AdaptedModel, sites: Any) -> list[str]:
+    points, architecture = list(model.model.hook_dict), model.network.architecture
+    if sites is None:
+        return points
+    names: list[str] = []
+    for site in one_or_more("sites", sites):
+        names += (
+            [site] if site in points else map(find_site(architecture, site).hook_name, range(architecture.n_layers))
+        )
+    return names
+
+
+def attention_rows(
+    model: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None
+) -> pd.DataFrame:
+    """The attention that the last position pays to each position.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+        layer: One layer; all unless given.
+        head: One head of each layer; all unless given.
+
+    Returns:
+        `input`, `layer`, `head`, `position`, `token` (for an agent, the item's rank), `score` (before the softmax)
+        and `pattern` (after it).
+
+    Example:
+        >>> rows = si.attention_rows(si.reference_agent(length=3), [30, 10, 20])
+        >>> rows.token.tolist(), rows.pattern.round(2).tolist()
+        ([2, 0, 1], [0.67, 0.09, 0.24])
+    """
+    subject = probed(model)
+    adapter = subject.adapter
+    tokens, heads = encoded(adapter, inputs), chosen_heads(subject, layer, head)
+    shape = (len(tokens), len(heads), tokens.shape[1])
+    check_table_size(shape, 7, "Pass fewer inputs, or name a layer and a head.")
+    scores, pattern = np.empty(shape), np.empty(shape)
+    for reading in read(subject, tokens):
+        scores[reading.rows], pattern[reading.rows] = reading.scores[:, heads], reading.pattern[:, heads]
+    if folding_obstacle(subject) is None:
+        scores += _key_bias_scores(subject, tokens[:, -1])[:, heads, None]
+    bos = np.full((len(tokens), len(adapter.prefix)), -1)
+    shown = labels([*adapter.vocab, *[BOS] * len(adapter.prefix)])[np.hstack([bos, vocab_indices(adapter, tokens)])]
+    layers, numbers = np.array(head_labels(subject))[heads].T
+    axes = [
+        {"input": np.arange(len(tokens))},
+        {"layer": layers, "head": numbers},
+        {"position": adapter.positions(tokens.shape[1])},
+    ]
+    return tidy(axes, token=np.broadcast_to(shown[:, None], shape).copy(), score=scores, pattern=pattern)
+
+
+def _key_bias_scores(model: AdaptedModel, last: Int[np.ndarray, " batch"]) -> Float[np.ndarray, "batch head"]:
+    """What b_K adds to a whole row of scores. Folding drops it, but the table shows the model's own scores."""
+    w = {name.rpartition(".")[2]: array.astype(float) for name, array in model.network.weights().items()}
+    queries = (w["W_E"] + w["W_pos"][-1]) @ w["W_Q"] + w["b_Q"][:, None]
+    return np.einsum("htk,hk->th", queries, w["b_K"])[last] / np.sqrt(queries.shape[-1])

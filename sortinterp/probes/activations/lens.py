@@ -1,0 +1,170 @@
+"""Reading the residual stream as logits: stage by stage, and split among the parts that wrote to it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.folding import softmax
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.hooks import as_array, input_chunks, probed, run
+from sortinterp.probes.inputs import encoded
+from sortinterp.probes.patching.sites import find_site, sites_of
+from sortinterp.probes.tables import check_table_size, labels, optional_ints, output_labels, tidy
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+
+Tokens = Int[np.ndarray, "batch position"]
+
+
+class Component(NamedTuple):
+    """Something that adds to the logits."""
+
+    name: str
+    layer: int | None = None
+    head: int | None = None
+
+
+def logit_lens(model: Any, inputs: Any = None) -> pd.DataFrame:
+    """What the model would output if it stopped after the embedding, or after each attention layer and MLP.
+
+    Each stage goes through the model's own final norm and unembedding, so the last one is the model's output.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+
+    Returns:
+        `input`, `layer`, `site`, `position` (each output position), `output`, `logit` and `probability`. A numerical
+        output is in `logit`, and has no probability.
+
+    Example:
+        >>> lens = si.logit_lens(si.reference_agent(length=3), [1, 3, 2])
+        >>> lens.groupby("site", sort=False).probability.max().round(2).to_dict()
+        {'resid_pre': 0.5, 'resid_post': 1.0}
+    """
+    import torch
+
+    subject = probed(model)
+    adapter, architecture = subject.adapter, subject.network.architecture
+    tokens = encoded(adapter, inputs)
+    later = [site for site in sites_of(architecture) if site in ("resid_mid", "resid_post")]
+    stages = [(0, "resid_pre"), *((layer, site) for layer in range(architecture.n_layers) for site in later)]
+    names = [find_site(architecture, site).hook_name(layer) for layer, site in stages]
+    stage_axis = {"layer": np.array([layer for layer, _ in stages]), "site": labels([site for _, site in stages])}
+    axes, logits = _layout(subject, tokens, stage_axis)
+    for rows in input_chunks(subject, tokens):
+        final, kept = run(subject, tokens[rows], names[:-1])
+        with torch.no_grad():
+            early = [adapter.outputs(_decoded(subject, kept[name])) for name in names[:-1]]
+        logits[rows] = as_array(torch.stack([*early, final], dim=1))
+    numerical = adapter.output_values is None
+    probability = np.full_like(logits, np.nan) if numerical else softmax(logits / adapter.temperature)
+    return tidy(axes, logit=logits, probability=probability)
+
+
+def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
+    """What each part of the model adds directly to each logit. The parts sum to the logits.
+
+    A final norm is taken at the scale that it had in the run, which makes it linear.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+
+    Returns:
+        `input`, `component`, `layer`, `head`, `position`, `output` and `logit`. The components are `embed`,
+        `pos_embed`, each `head`, each layer's `attn_bias` and `mlp`, and the output's `bias`. For a model with hooks
+        or unusual options, `other` holds what those change beyond the components.
+
+    Example:
+        >>> agent = si.reference_agent(length=3)
+        >>> parts = si.logit_attribution(agent, [1, 3, 2])
+        >>> np.allclose(parts.groupby("output").logit.sum(), agent.logits([1, 3, 2]), atol=1e-5)
+        True
+    """
+    import torch
+
+    subject = probed(model)
+    architecture = subject.network.architecture
+    tokens, writers = encoded(subject.adapter, inputs), _writers(architecture)
+    has_other = bool(architecture.options or subject.network.alteration())
+    names, layers, heads = zip(*writers, Component("bias"), *[Component("other")] * has_other, strict=True)
+    component_axis = {"component": labels(names), "layer": optional_ints(layers), "head": optional_ints(heads)}
+    axes, logits = _layout(subject, tokens, component_axis)
+    wanted = {name for name in [*writers.values(), "ln_final.hook_scale"] if name in subject.model.hook_dict}
+    for rows in input_chunks(subject, tokens):
+        final, kept = run(subject, tokens[rows], wanted)
+        with torch.no_grad():
+            parts = [
+                _direct_effect(subject, _written(subject, each, name and kept[name]), kept)
+                for each, name in writers.items()
+            ]
+            parts.append(_output_bias(subject))
+        for index, part in enumerate(parts):
+            logits[rows, index] = as_array(part)
+        if has_other:
+            logits[rows, -1] = as_array(final) - logits[rows, :-1].sum(axis=1)
+    return tidy(axes, logit=logits)
+
+
+def _layout(
+    model: AdaptedModel, tokens: Tokens, parts: dict[str, Any]
+) -> tuple[list[dict[str, Any]], Float[np.ndarray, "batch part output column"]]:
+    """The axes of a table of logits by input, part, position and output, and an empty array for them."""
+    adapter, n_tokens = model.adapter, tokens.shape[1]
+    positions = adapter.positions(n_tokens)[adapter.output_slice(n_tokens)]
+    axes = [{"input": np.arange(len(tokens))}, parts, {"position": positions}, {"output": output_labels(adapter)}]
+    shape = [len(next(iter(axis.values()))) for axis in axes]
+    check_table_size(shape, 7)
+    return axes, np.empty(shape)
+
+
+def _decoded(model: AdaptedModel, residual: torch.Tensor) -> torch.Tensor:
+    """The logits that the end of the model makes of a residual stream."""
+    return model.model(residual, start_at_layer=model.model.cfg.n_layers)
+
+
+def _writers(architecture: Architecture) -> dict[Component, str | None]:
+    """Everything that writes to the residual stream, and the hook point, if any, at which its input is read."""
+    writers: dict[Component, str | None] = {Component("embed"): "hook_embed"}
+    if "positional_embedding_type" not in architecture.options:  # other kinds act only inside attention
+        writers[Component("pos_embed")] = "hook_pos_embed"
+    for layer in range(architecture.n_layers):
+        writers |= {Component("head", layer, h): f"blocks.{layer}.attn.hook_z" for h in range(architecture.n_heads)}
+        writers[Component("attn_bias", layer)] = None
+        if architecture.d_mlp is not None:
+            writers[Component("mlp", layer)] = f"blocks.{layer}.hook_mlp_out"
+    return writers
+
+
+def _written(model: AdaptedModel, component: Component, activation: Any) -> Float[torch.Tensor, "*axes d_model"]:
+    """What a component writes at the output positions."""
+    module: Any = model.model
+    if component.name == "attn_bias":
+        return module.blocks[component.layer].attn.b_O
+    part = activation[:, model.adapter.output_slice(activation.shape[1])]
+    if component.name == "head":
+        return part[:, :, component.head] @ module.blocks[component.layer].attn.W_O[component.head]
+    return part
+
+
+def _direct_effect(model: AdaptedModel, written: torch.Tensor, kept: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The output logits that a vector in the final residual stream adds."""
+    module: Any = model.model
+    if (scale := kept.get("ln_final.hook_scale")) is not None:
+        if type(module.ln_final).__name__.startswith("LayerNorm"):
+            written = written - written.mean(dim=-1, keepdim=True)
+        written = written / scale[:, model.adapter.output_slice(scale.shape[1])] * getattr(module.ln_final, "w", 1)
+    return written.to(module.W_U) @ module.W_U[:, list(model.adapter.columns)]
+
+
+def _output_bias(model: AdaptedModel) -> Float[torch.Tensor, " column"]:
+    module: Any = model.model
+    shift = getattr(getattr(module, "ln_final", None), "b", None)
+    return (module.b_U if shift is None else module.b_U + shift @ module.W_U)[list(model.adapter.columns)]

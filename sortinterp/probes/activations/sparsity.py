@@ -1,0 +1,49 @@
+"""How sparse the residual stream is, kept apart from how small it is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sortinterp.probes.hooks import input_chunks, probed, run
+from sortinterp.probes.inputs import encoded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def residual_sparsity(model: Any, inputs: Any = None) -> pd.DataFrame:
+    """The sparsity and the size of the residual stream after each layer, averaged over inputs and items.
+
+    An L1 penalty can be met by shrinking the stream and growing the weights that read it. That lowers
+    `residual_size` and leaves `sparsity` as it was.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+
+    Returns:
+        A row per layer: `layer`, `sparsity` and `residual_size`. `sparsity` is Hoyer's measure of each position's
+        vector: 0 if all entries are equal in size, about 0.2 for Gaussian noise, and 1 if at most one is not zero.
+        `residual_size` is the mean absolute value.
+
+    Example:
+        >>> compiled = si.rasp.compile(si.rasp.sort(), vocab=range(5), max_length=5)
+        >>> bool(si.residual_sparsity(compiled).sparsity.min() > 0.5)
+        True
+    """
+    import pandas as pd
+
+    from sortinterp.training.sorters.trainer import hoyer
+
+    subject = probed(model)
+    tokens, n_layers = encoded(subject.adapter, inputs), subject.network.architecture.n_layers
+    names, sums = [f"blocks.{layer}.hook_resid_post" for layer in range(n_layers)], np.zeros((2, n_layers))
+    for rows in input_chunks(subject, tokens):
+        kept = run(subject, tokens[rows], names)[1]
+        for layer, name in enumerate(names):
+            items = kept[name][:, len(subject.adapter.prefix) :]
+            sums[:, layer] += len(items) * np.array([hoyer(items).mean().item(), items.abs().mean().item()])
+    sparsity, size = sums / len(tokens)
+    return pd.DataFrame({"layer": range(n_layers), "sparsity": sparsity, "residual_size": size})

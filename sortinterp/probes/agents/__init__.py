@@ -1,0 +1,1 @@
+"""Probes of an agent's choices: accuracy, the two observations, causal tests and failures."""

@@ -1,0 +1,1 @@
+"""The local learning coefficient, estimated by sampling around a model's weights."""

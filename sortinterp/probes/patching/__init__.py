@@ -1,0 +1,1 @@
+"""Probes that replace activations: sites, interventions, pairs of inputs, patching and ablation."""

@@ -1,0 +1,140 @@
+"""Repair: imitation on the inputs that an agent finds hardest, until it is proved right on all of them."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from sortinterp import checks
+from sortinterp.models.agent import Agent
+from sortinterp.probes.hooks import probed_agent
+from sortinterp.progress import progress_bar
+from sortinterp.proofs.certificates import Certificate, certify_by, checked_workers, chosen_methods, deadline_after
+from sortinterp.proofs.search import Examiner, climb
+from sortinterp.tasks.hard_inputs import mixed_inputs
+from sortinterp.training.imitation import MAX_STEPS, stage_generator, stage_seed, trainable_architecture
+from sortinterp.training.imitator import Imitator
+
+_ROUND_STEPS = 100  # between two searches
+_HALF_BATCH = 128  # a batch is half hard inputs, and half fresh ones, so that the rest is not forgotten
+_CLIMBS = 16
+_POOL = 2**13
+_CLEAN_ROUNDS = 10  # searches in a row that find no error, before a proof is tried
+_HISTORY = ("step", "loss", "accuracy", "margin")
+
+
+class UnprovedWarning(UserWarning):
+    """A repair ended before its agent was proved right."""
+
+
+def repair(
+    agent: Any,
+    *,
+    seed: int | None = None,
+    learning_rate: float = 1e-3,
+    max_steps: int | float | str = 20_000,
+    time_limit: float | None = 600,
+    workers: int | None = None,
+    progress: bool | None = None,
+) -> Agent:
+    """A new agent, trained on this one's hardest inputs and counterexamples until `certify` proves it right.
+
+    Its `training.methods` ends in `"repair"`, and its circuit is no longer the work of PPO alone. An agent that is
+    right already keeps its weights. If the steps or the time run out, this warns and returns the agent as far as it
+    got; `training.settings["repair"]["proved"]` says which happened.
+
+    Args:
+        agent: An agent that `certify` can prove, without hooks. It is left as it is.
+        seed: Decides the searches and the batches; the agent's own, or 0, unless given.
+        learning_rate: Adam's.
+        max_steps: The most Adam steps to take.
+        time_limit: The most seconds for training and proofs together. None sets no limit.
+        workers: The solver's threads; one for each core unless given.
+        progress: Whether to show bars; by default only in a terminal or notebook.
+
+    Example:
+        >>> agent = si.imitate(si.agent_config(length=6, d_model=16), steps=50)
+        >>> repaired = si.repair(agent)
+        >>> si.certify(agent).holds, si.certify(repaired).holds, repaired.training.methods
+        (False, True, ('imitation', 'repair'))
+    """
+    start = probed_agent(agent)
+    trainable_architecture(start)
+    methods, seed, workers = chosen_methods(start), stage_seed(start, seed), checked_workers(workers)
+    rate = checks.real("learning_rate", learning_rate, 0, above=True)
+    max_steps, deadline = checks.whole("max_steps", max_steps, 0, MAX_STEPS), deadline_after(time_limit)
+
+    course = _Course(start, stage_generator(start, seed), rate)
+    certificate = certify_by(course.current(), methods, deadline, workers, progress)
+    with progress_bar(max_steps, "repairing", "step", progress, leave=False) as bar:
+        while certificate.counterexample and course.imitator.steps < max_steps and time.monotonic() < deadline:
+            course.add_counterexample(certificate.counterexample)
+            clean = 0
+            while clean < _CLEAN_ROUNDS and course.imitator.steps < max_steps and time.monotonic() < deadline:
+                steps = min(_ROUND_STEPS, max_steps - course.imitator.steps)
+                clean = clean + 1 if course.round(steps) > 0 else 0
+                bar.update(steps)
+            certificate = certify_by(course.current(), methods, deadline, workers, progress)
+
+    if not certificate:
+        warnings.warn(_shortfall(certificate, course.imitator.steps), UnprovedWarning, stacklevel=2)
+    settings = {"learning_rate": rate, "proved": bool(certificate), "method": certificate.method}
+    return course.imitator.agent("repair", seed, settings, course.history())
+
+
+class _Course:
+    """An agent in training, and the hard inputs that have been found for it, newest first."""
+
+    def __init__(self, start: Agent, generator: np.random.Generator, learning_rate: float) -> None:
+        self.imitator = Imitator(start)
+        self._generator, self._learning_rate, self._length = generator, learning_rate, start.length
+        self._pool = np.empty((0, start.length), np.int64)
+        self._rows: list[tuple[float, ...]] = []
+
+    def current(self) -> Agent:
+        return Agent(self.imitator.network())
+
+    def add_counterexample(self, ranks: list[int]) -> None:
+        """Errors come in clusters, so keep its wrong neighbours too."""
+        copies = np.tile(ranks, (_HALF_BATCH, 1))
+        self._climb_from(copies)
+        self._keep(copies)
+
+    def round(self, steps: int) -> float:
+        """Train, then search for new hard inputs. Returns the least margin among them."""
+        fresh = mixed_inputs(self._generator, steps * _HALF_BATCH, self._length).reshape(steps, _HALF_BATCH, -1)
+        measures = [self.imitator.update(np.vstack([half, self._hard()]), self._learning_rate) for half in fresh]
+        margin = self._climb_from(np.vstack([fresh[-1], self._hard()]))
+        self._rows.append((self.imitator.steps, *np.mean(measures, axis=0), margin))
+        return margin
+
+    def history(self) -> dict[str, np.ndarray]:
+        columns = dict(zip(_HISTORY, np.reshape(self._rows, (-1, len(_HISTORY))).T.copy(), strict=True))
+        return columns | {"step": columns["step"].astype(np.int64)}
+
+    def _hard(self) -> Int[np.ndarray, "batch length"]:
+        return self._pool[self._generator.integers(len(self._pool), size=_HALF_BATCH)]
+
+    def _climb_from(self, starts: Int[np.ndarray, "batch length"]) -> float:
+        hardest, margins = climb(Examiner(self.current().policy()), starts, self._generator, _CLIMBS)
+        self._keep(hardest)
+        return float(margins.min())
+
+    def _keep(self, inputs: Int[np.ndarray, "batch length"]) -> None:
+        self._pool = np.vstack([inputs, self._pool])[:_POOL]
+
+
+def _shortfall(certificate: Certificate, steps: int) -> str:
+    if certificate.counterexample is not None:
+        return (
+            f"after {steps:,} steps of repair the agent is still wrong on {certificate.counterexample}. "
+            "Repair the result again, or raise max_steps and time_limit. A narrow agent may be beyond repair."
+        )
+    return (
+        f"time ran out after {steps:,} steps of repair, with {certificate.completed:.0%} of the proof done, so the "
+        "agent is not proved right. Repair the result again with a higher time_limit."
+    )

@@ -1,0 +1,112 @@
+"""Searching for the inputs on which an agent comes closest to a wrong swap. A search can refute, but never prove."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp.models.agent import Policy
+from sortinterp.probes.agents.observations import inputs_last, is_correct
+from sortinterp.probes.hooks import checked_logits
+from sortinterp.tasks.hard_inputs import mixed_inputs
+from sortinterp.tasks.permutations import descents, is_sorted
+
+_TRIES = 16  # the moves that each input tries in one round
+_DRAWS = 2**14
+_CLIMBERS = 256
+
+
+def margins(
+    ranks: Int[np.ndarray, "batch length"], logits: Float[np.ndarray, "batch swap"]
+) -> Float[np.ndarray, " batch"]:
+    """The lead of the best right swap's logit over the best wrong swap's; infinite where every swap is right."""
+    right, values = inputs_last(descents(ranks)), inputs_last(logits)
+    return np.where(right, values, -np.inf).max(axis=0) - np.where(right, -np.inf, values).max(axis=0)
+
+
+class Examiner:
+    """Runs unsorted permutations through an agent as `act` does, and keeps the account.
+
+    Attributes:
+        checked: The number of inputs run.
+        margin: The least of their margins.
+        counterexample: The first on which the agent's swap was wrong.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.checked, self.margin = 0, math.inf
+        self.counterexample: list[int] | None = None
+
+    def run(self, ranks: Int[np.ndarray, "batch length"], *, to_first_error: bool = False) -> Float[np.ndarray, " run"]:
+        """Each input's margin. An error is judged by `argmax`, since a margin of zero may be either."""
+        logits = checked_logits(self.policy(ranks))
+        errors = np.flatnonzero(~is_correct(ranks, logits.argmax(axis=1)))
+        seen = int(errors[0]) + 1 if to_first_error and len(errors) else len(ranks)
+        found = margins(ranks[:seen], logits[:seen])
+        self._count(seen, float(found.min()), ranks[errors[0]].tolist() if len(errors) else None)
+        return found
+
+    def include(self, other: Examiner) -> None:
+        """Add the account that another examiner of the same agent has kept."""
+        self._count(other.checked, other.margin, other.counterexample)
+
+    def _count(self, checked: int, margin: float, counterexample: list[int] | None) -> None:
+        self.checked, self.margin = self.checked + checked, min(self.margin, margin)
+        self.counterexample = self.counterexample or counterexample
+
+
+def search(examiner: Examiner, length: int, stop: Callable[[], bool]) -> None:
+    """Look for a counterexample, with a fixed effort: climb from the hardest of many inputs, and from some others."""
+
+    def is_over() -> bool:
+        return examiner.counterexample is not None or stop()
+
+    generator = np.random.default_rng(0)
+    drawn = mixed_inputs(generator, _DRAWS, length)
+    hardest = drawn[examiner.run(drawn).argsort()[:_CLIMBERS]]
+    for starts in (hardest, drawn[:_CLIMBERS]):
+        if not is_over():
+            climb(examiner, starts, generator, 2 * length, is_over)
+
+
+def climb(
+    examiner: Examiner,
+    starts: Int[np.ndarray, "batch length"],
+    generator: np.random.Generator,
+    rounds: int,
+    stop: Callable[[], bool] = lambda: False,
+) -> tuple[Int[np.ndarray, "batch length"], Float[np.ndarray, " batch"]]:
+    """Move each unsorted input to ever lower margins, by random small changes. Returns where they end, and those."""
+    current, lowest = starts.copy(), examiner.run(starts)
+    (count, length), rows = starts.shape, np.arange(len(starts))
+    moves = _moves(length)
+    for _ in range(rounds):
+        if stop():
+            break
+        chosen = moves[generator.integers(len(moves), size=(count, _TRIES))]
+        tried = current[rows[:, None, None], chosen].reshape(-1, length)
+        done = np.flatnonzero(is_sorted(tried))
+        tried[done] = current[done // _TRIES]
+        found = examiner.run(tried).reshape(count, _TRIES)
+        best = found.argmin(axis=1)
+        better = found[rows, best] < lowest
+        current[better], lowest[better] = tried[(rows * _TRIES + best)[better]], found[rows, best][better]
+    return current, lowest
+
+
+@functools.cache
+def _moves(length: int) -> Int[np.ndarray, "move length"]:
+    """Every exchange of two items, and every move of one item to another place, as an order of positions."""
+    moves = set()
+    for source, target in itertools.permutations(range(length), 2):
+        exchanged, moved = list(range(length)), list(range(length))
+        exchanged[source], exchanged[target] = target, source
+        moved.insert(target, moved.pop(source))
+        moves |= {tuple(exchanged), tuple(moved)}
+    return np.array(sorted(moves))

@@ -1,0 +1,175 @@
+"""The pass that turns each step of a program into a variable, and the head or neurons that write it."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sortinterp.rasp.compiler import neurons, value_sets
+from sortinterp.rasp.compiler.plan import (
+    MAX_PARAMETERS,
+    MAX_TABLE,
+    MAX_VALUES,
+    CompileError,
+    Head,
+    Match,
+    Neurons,
+    Plan,
+    Variable,
+    check_size,
+)
+from sortinterp.rasp.graph import Names
+from sortinterp.rasp.language import Indices, LinearSequenceMap, Map, RASPExpr, SequenceMap, Tokens, Value
+from sortinterp.rasp.selectors import Aggregate, Select, Selector, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
+from sortinterp.rasp.values import is_number, plain
+
+
+def lower(steps: list[RASPExpr], names: Names, vocab: tuple[Value, ...], max_length: int) -> Plan:
+    plan = Plan(Variable("tokens", False, vocab), Variable("indices", False, tuple(range(max_length))))
+    lowering = _Lowering(plan, names, value_sets.needing_values(steps))
+    for step in steps:
+        if not isinstance(step, Selector):  # a selector is lowered with each head that uses it
+            plan.by_step[id(step)] = lowering.variable(step)
+    return plan
+
+
+class _Lowering:
+    def __init__(self, plan: Plan, names: Names, needing_values: set[int]) -> None:
+        self.plan, self.names, self.needing_values = plan, names, needing_values
+        self.width, self.units = plan.tokens.width + plan.indices.width, 0  # so far, to stop a large program early
+        self.one_hot = functools.cache(self._one_hot)
+        self.joined = functools.cache(self._joined)
+        self.matches = functools.cache(self._matches)
+
+    def variable(self, step: RASPExpr) -> Variable:
+        name, inputs = self.names[step], [self.plan.by_step.get(id(child)) for child in step.children]
+        read = [variable for variable in inputs if variable is not None]
+        match step:
+            case Tokens():
+                return self.plan.tokens
+            case Indices():
+                return self.plan.indices
+            case LinearSequenceMap() if step.is_numerical:
+                return self._linear(step, *read)
+            case SequenceMap() if read[0] is read[1]:
+                return self._map(name, lambda x: step.f(x, x), read[0], step.is_numerical)
+            case SequenceMap():
+                return self._map_pair(name, step.f, read[0], read[1], step.is_numerical)
+            case Map():
+                return self._map(name, step.f, read[0], step.is_numerical)
+            case SelectorWidth():
+                return self._width(step)
+            case Aggregate():
+                return self._average(step, *read) if step.is_numerical else self._gather(step, *read)
+        raise TypeError(f"{type(step).__name__} is not an operation of RASP.")
+
+    def _add(self, part: Head | Neurons) -> Variable:
+        self.plan.parts.append(part)
+        self.width += part.output.width
+        self.units += len(part.bias) if isinstance(part, Neurons) else 2 * part.output.width
+        check_size("the model's parameters", 2 * self.units * self.width, MAX_PARAMETERS)
+        return part.output
+
+    def _new(self, name: str, numerical: bool, results: Sequence[Value]) -> Variable:
+        if not (values := value_sets.value_set(name, results)):
+            raise CompileError(f"{name!r} fails on every value that it can be given. Run the program to see why.")
+        return Variable(name, numerical, values)
+
+    def _map(self, name: str, function: Callable[[Value], Value], source: Variable, numerical: bool) -> Variable:
+        results = value_sets.results_of(name, function, [source], numerical)
+        output = self._new(name, numerical, results)
+        if not source.numerical:
+            return self._add(neurons.look_up(output, source, results))
+        pairs = [
+            (value, result) for value, result in zip(source.known_values, results, strict=True) if value is not None
+        ]
+        if all(result is neurons.UNDEFINED for _, result in pairs):
+            raise CompileError(f"{name!r} has no value for any number in {source.name!r}. Run the program to see why.")
+        return self._add(neurons.staircase(output, source, [v for v, _ in pairs], [result for _, result in pairs]))
+
+    def _map_pair(
+        self, name: str, f: Callable[..., Value], first: Variable, second: Variable, numerical: bool
+    ) -> Variable:
+        first, second = self.one_hot(first), self.one_hot(second)
+        results = value_sets.results_of(name, f, [first, second], numerical)
+        rows = [results[start : start + second.width] for start in range(0, len(results), second.width)]
+        return self._add(neurons.look_up_pair(self._new(name, numerical, results), first, second, rows))
+
+    def _linear(self, step: LinearSequenceMap, first: Variable, second: Variable) -> Variable:
+        output = Variable(name := self.names[step], True, None)
+        if id(step) in self.needing_values:
+            output = self._new(name, True, value_sets.results_of(name, step.f, [first, second], True))
+        return self._add(neurons.weighted_sum(output, [(first, step.fst_fac), (second, step.snd_fac)]))
+
+    def _width(self, step: SelectorWidth) -> Variable:
+        name, matches = self.names[step], self.matches(step.selector, False)
+        least, most = value_sets.widths(matches, self.plan.indices)
+        counts = range(least, most + 1)
+        share = self._add(Head(Variable(self.names.fresh(f"{name}_share"), True, None, np.ones(1)), matches))
+        output = Variable(name, step.is_numerical, tuple(counts))
+        return self._add(neurons.staircase(output, share, [1 / (count + 1) for count in counts], counts))
+
+    def _defaults(self, step: Aggregate, matches: list[Match]) -> list[Value]:
+        """The default, if a row may select nothing."""
+        never_empty = step.rearranges or value_sets.widths(matches, self.plan.indices).least > 0
+        return [] if never_empty else [plain(step.default)]
+
+    def _gather(self, step: Aggregate, source: Variable) -> Variable:
+        source, matches = self.one_hot(source), self.matches(step.selector, False)
+        defaults = self._defaults(step, matches)
+        output = self._new(self.names[step], False, [*source.known_values, *defaults])
+        neurons.check_weights_size(output, 2 * output.width, source.width)
+        output.at_bos = neurons.encoded(output, defaults)[0] if defaults else None
+        return self._add(Head(output, matches, source, neurons.encoded(output, source.known_values)))
+
+    def _average(self, step: Aggregate, source: Variable) -> Variable:
+        name, matches = self.names[step], self.matches(step.selector, False)
+        defaults = self._defaults(step, matches)
+        if any(default is not None and not is_number(default) for default in defaults):
+            raise CompileError(f"{name!r} is numerical, so its default must be a number, but it is {step.default!r}.")
+        output = Variable(name, True, None)
+        if id(step) in self.needing_values:
+            most = 1 if step.rearranges else value_sets.widths(matches, self.plan.indices).most
+            output = self._new(name, True, [*value_sets.means(name, source.known_values, most), *defaults])
+        output.at_bos = neurons.encoded(output, defaults)[0] if defaults else None
+        return self._add(Head(output, matches, source, neurons.as_number(source)))
+
+    def _one_hot(self, variable: Variable) -> Variable:
+        if not variable.numerical:
+            return variable
+        return self._map(self.names.fresh(f"{variable.name}_one_hot"), lambda x: x, variable, False)
+
+    def _matches(self, selector: Selector, negated: bool) -> list[Match]:
+        """The selector, or its negation, as conditions that must all hold. A head adds up their scores."""
+        if isinstance(selector, Select):
+            keys, queries = (self.one_hot(self.plan.by_step[id(child)]) for child in selector.children)
+            return [
+                Match(keys, queries, value_sets.select_table(self.names[selector], selector, keys, queries) ^ negated)
+            ]
+        if isinstance(selector, SelectorNot):
+            return self.matches(selector.inner, not negated)
+        if not isinstance(selector, SelectorAnd | SelectorOr):
+            raise TypeError(f"{type(selector).__name__} is not an operation of RASP.")
+        first, second = self.matches(selector.fst, negated), self.matches(selector.snd, negated)
+        if isinstance(selector, SelectorAnd) != negated:
+            return first + second
+        return [self._either(self.names[selector], one, other) for one in first for other in second]
+
+    def _either(self, name: str, one: Match, other: Match) -> Match:
+        """Scores cannot add up to an "or", so it becomes one table over the pairs of keys and the pairs of queries."""
+        keys, keys_one, keys_other = self.joined(one.keys, other.keys)
+        queries, queries_one, queries_other = self.joined(one.queries, other.queries)
+        check_size(f"the pairs of values that {name!r} compares", keys.width * queries.width, MAX_TABLE)
+        table = one.table[np.ix_(queries_one, keys_one)] | other.table[np.ix_(queries_other, keys_other)]
+        return Match(keys, queries, table)
+
+    def _joined(self, first: Variable, second: Variable) -> tuple[Variable, np.ndarray, np.ndarray]:
+        """A variable that holds both, and for each of its values the place of that of `first` and of `second`."""
+        if first is second:
+            return first, np.arange(first.width), np.arange(first.width)
+        name = self.names.fresh(f"{first.name}_and_{second.name}")
+        check_size(f"the values of {name!r}", first.width * second.width, MAX_VALUES)
+        rows = [[(one, other) for other in second.known_values] for one in first.known_values]
+        output = Variable(name, False, tuple(pair for row in rows for pair in row))
+        self._add(neurons.look_up_pair(output, first, second, rows))
+        return output, *np.divmod(np.arange(output.width), second.width)

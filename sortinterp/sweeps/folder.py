@@ -1,0 +1,193 @@
+"""A sweep's folder. The model files are the truth: each header holds its run's settings and scores."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import pandas as pd
+
+from sortinterp.files import PARTIAL_SUFFIX, PathLike, as_path, writable_folder, write_atomically
+from sortinterp.models.storage import SUFFIX, damage_reported, read_model_file
+from sortinterp.sweeps.grid import Planned, run_name
+from sortinterp.sweeps.kinds import KINDS, RunKind, run_kind
+from sortinterp.sweeps.outcomes import RECORD_KEY, Outcome
+from sortinterp.version import __version__
+
+FOLDER_FORMAT = 1
+MARKER = "sweep.json"
+RESULTS = "results.csv"
+_FAILED_SUFFIX = ".failed.json"
+_ABANDONED_SECONDS = 3600
+
+
+class Stored(NamedTuple):
+    """What the folder holds for a finished run: its row of the table, and the steps of its snapshots."""
+
+    row: dict[str, Any]
+    snapshots: frozenset[int]
+
+
+def read_marker(file: Path) -> dict[str, Any]:
+    """The JSON file that says what a folder is. A newer format is refused."""
+    with damage_reported(file):
+        marker = json.loads(file.read_text(encoding="utf-8-sig"))
+        newer = marker["format_version"] > FOLDER_FORMAT
+    if newer:
+        raise ValueError(
+            f"{file.parent} has format version {marker['format_version']}, and this sortinterp ({__version__}) reads "
+            f"up to {FOLDER_FORMAT}. Upgrade sortinterp to open it."
+        )
+    return marker
+
+
+def write_marker(file: Path, fields: dict[str, Any]) -> None:
+    write_atomically(file, json.dumps({**fields, "format_version": FOLDER_FORMAT}, indent=2) + "\n")
+
+
+def _model_files(path: Path) -> list[Path]:
+    return sorted(file for file in path.glob(f"*{SUFFIX}") if not file.name.startswith("."))
+
+
+def _stored_kind(path: Path) -> str | None:
+    if (path / MARKER).exists():
+        marker = read_marker(path / MARKER)
+    else:
+        headers = (read_model_file(file, tensors=False).header for file in _model_files(path))
+        if not (marker := next((header for header in headers if RECORD_KEY in header), {})):
+            return None
+    if (kind := str(marker.get("kind"))) not in KINDS:
+        raise ValueError(f"{path} holds a kind of run, {kind!r}, that this version lacks. Upgrade sortinterp.")
+    return kind
+
+
+class SweepFolder:
+    """Reads and writes one folder, from any number of threads and processes. Each header is read once."""
+
+    def __init__(self, path: Path, kind: RunKind) -> None:
+        self.path, self.kind = path.absolute(), kind
+        self._headers: dict[str, tuple[tuple[int, ...], Stored | None]] = {}
+        self._writing = threading.Lock()
+
+    @classmethod
+    def create(cls, path: PathLike, kind: RunKind) -> SweepFolder:
+        """Open a folder for new runs, and refuse now whatever would go wrong after training."""
+        folder = cls(writable_folder(path), kind)
+        with folder.lock(RESULTS):
+            found = _stored_kind(folder.path)
+            if found not in (None, kind.name):
+                raise ValueError(f"{path} holds {found}s, and a folder holds one kind of model. Choose another folder.")
+            if found is None and (folder.path / RESULTS).exists():
+                raise FileExistsError(f"{path} has a {RESULTS} that no sweep wrote. Choose another folder.")
+            if not (folder.path / MARKER).exists():
+                write_marker(folder.path / MARKER, {"kind": kind.name})
+        for partial in folder.path.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill in the middle of a write
+            with contextlib.suppress(OSError):
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    partial.unlink()
+        folder.write_results()
+        return folder
+
+    @classmethod
+    def open(cls, path: PathLike) -> SweepFolder:
+        """Open a folder that a sweep wrote, to read it."""
+        folder = as_path(path)
+        if folder.is_file():
+            raise NotADirectoryError(f"{path} is a file. Name the folder that the sweep wrote.")
+        if not folder.is_dir():
+            raise FileNotFoundError(f"there is no folder {path}. Name the folder that a sweep wrote.")
+        if (kind := _stored_kind(folder)) is None:
+            raise ValueError(f"{path} holds no sweep. Name the folder that a sweep wrote.")
+        return cls(folder, run_kind(kind))
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
+        """Hold a name against other processes, and yield whether it was got. A lock dies with its process."""
+        (self.path / ".locks").mkdir(exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self.path / ".locks" / name, timeout=-1 if wait else 0))
+                got = True
+            except filelock.Timeout:
+                got = False
+            except (NotImplementedError, OSError):
+                got = True  # on a file system without locks, work may be doubled, but every write is still atomic
+            yield got
+
+    def model_path(self, name: str) -> Path:
+        return self.path / f"{name}{SUFFIX}"
+
+    def stored(self, name: str) -> Stored | None:
+        """The finished run of this name. A model that the user saved or copied here is not a run."""
+        try:
+            status = self.model_path(name).stat()
+        except FileNotFoundError:
+            return None
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if name not in self._headers or self._headers[name][0] != stamp:
+            self._headers[name] = stamp, self._read_header(name)
+        return self._headers[name][1]
+
+    def _read_header(self, name: str) -> Stored | None:
+        file = self.model_path(name)
+        try:
+            header = read_model_file(file, tensors=False).header
+        except ValueError as error:
+            raise ValueError(f"{error} To go on without it, move it out of the sweep's folder.") from error
+        if RECORD_KEY not in header or header.get("kind") != self.kind.name:
+            return None
+        if unknown := sorted(set(header[RECORD_KEY].get("settings", ())) - set(self.kind.defaults)):
+            raise ValueError(f"{file} has settings that this version lacks: {unknown}. Upgrade sortinterp.")
+        with damage_reported(file):
+            settings, training = {**self.kind.defaults, **header[RECORD_KEY]["settings"]}, header["training"]
+            row = settings | {"engine": training["engine"], "device": training["device"]}
+            row |= dict(header[RECORD_KEY]["scores"]) | {"path": file.name, "error": None}
+            stored = Stored(row, frozenset(map(int, header["snapshots"])))
+        return stored if run_name(self.kind, settings) == name else None
+
+    def has(self, planned: Planned) -> bool:
+        """Whether the run is finished, with all the snapshots that it asks for."""
+        stored = self.stored(planned.name)
+        if stored is None and (file := self.model_path(planned.name)).exists() and not self.stored(planned.name):
+            raise FileExistsError(f"{file} has the name of a run, but this sweep did not write it. Move it away.")
+        return stored is not None and stored.snapshots.issuperset(planned.run.snapshots)
+
+    def save(self, planned: Planned, outcome: Outcome) -> None:
+        failure = self.path / f"{planned.name}{_FAILED_SUFFIX}"
+        if outcome.content is None:
+            where = {name: getattr(planned.run, name, None) for name in ("engine", "device")}
+            write_atomically(failure, json.dumps(planned.settings | where | {"error": outcome.error}, indent=2))
+        else:
+            write_atomically(self.model_path(planned.name), outcome.content)
+            failure.unlink(missing_ok=True)
+
+    def _row(self, name: str) -> dict[str, Any] | None:
+        file = self.path / f"{name}{_FAILED_SUFFIX}"
+        if stored := self.stored(name):
+            return stored.row
+        with damage_reported(file), contextlib.suppress(FileNotFoundError):
+            return {**self.kind.defaults, **json.loads(file.read_text(encoding="utf-8")), "path": None}
+        return stored.row if (stored := self.stored(name)) else None  # another process may just have finished it
+
+    def table(self, names: Iterable[str] | None = None) -> pd.DataFrame:
+        """A row for each of `names`, or for every run in the folder. `path` is the file's name alone."""
+        if names is None:
+            failed = {file.name.removesuffix(_FAILED_SUFFIX) for file in self.path.glob(f"[!.]*{_FAILED_SUFFIX}")}
+            table = self.table(failed | {file.stem for file in _model_files(self.path)})
+            order = [name for name in self.kind.defaults if name != "seed"]
+            return table.sort_values([*order, "seed"], ignore_index=True)
+        table = pd.DataFrame([row for name in names if (row := self._row(name)) is not None])
+        first, last = [*self.kind.defaults, "engine", "device"], ["path", "error"]
+        scores = [name for name in table.columns if name not in (*first, *last)] or list(self.kind.headline)
+        return table.reindex(columns=[*first, *scores, *last])
+
+    def write_results(self) -> None:
+        """Derive `results.csv` from the files that are here now, whoever wrote them."""
+        with self._writing, self.lock(RESULTS):
+            write_atomically(self.path / RESULTS, self.table().to_csv(index=False, lineterminator="\n"))

@@ -1,0 +1,86 @@
+"""From the keywords of a sweep to its checked runs, each with the name of its file."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sortinterp import checks
+from sortinterp.sweeps.kinds import RunKind, Settings
+
+MAX_RUNS = 100_000
+_LONGEST_NAME = 140  # leaves room for suffixes on every common file system
+_NAMEABLE = re.compile(r"[\w.=+-]+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A run, its settings as the table shows them, and its file's name without a suffix."""
+
+    name: str
+    settings: Settings
+    run: Any
+
+
+def run_name(kind: RunKind, settings: Settings) -> str:
+    """The settings that `kind` always names, and then any others that are not at their defaults."""
+    usual = {**kind.defaults, **{name: settings[other] for name, other in kind.follows.items()}}
+    unusual = sorted(name for name, value in settings.items() if name not in kind.named and value != usual[name])
+    parts = [f"{name}={settings[name]}" for name in (*kind.named, *unusual)]
+    name = "-".join(parts)
+    if len(name) <= _LONGEST_NAME and _NAMEABLE.fullmatch(name):
+        return name
+    return "-".join([*parts[: len(kind.named)], hashlib.sha256(name.encode()).hexdigest()[:16]])
+
+
+def _axis(name: str, value: Any) -> list[Any]:
+    """The values of one setting: those of a list, range or array, or else the value alone."""
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        return [value]
+    values = list(itertools.islice(value, MAX_RUNS + 1))
+    if len(values) > MAX_RUNS:
+        raise ValueError(f"{name} has over {MAX_RUNS:,} values, and the limit is {MAX_RUNS:,} runs a sweep.")
+    return sorted(values) if isinstance(value, set | frozenset) else values
+
+
+def plan_grid(
+    kind: RunKind, grid: Mapping[str, Any], engine: str | None, device: Any, *, remote: bool = False
+) -> list[Planned]:
+    """Check every point of a grid, and return its distinct runs in order. `remote` workers have their own devices."""
+    for name, value in {"engine": engine, "device": device}.items():
+        if _axis(name, value) != [value]:
+            raise ValueError(f"{name} says where runs train, and cannot be a list. Give each {name} its own folder.")
+    checks.known_settings(grid, [*kind.defaults, "snapshots"])
+    axes = {name: _axis(name, value) for name, value in grid.items() if name != "snapshots"}
+    if empty := [name for name, values in axes.items() if not values]:
+        raise ValueError(f"{empty[0]} has no values, so there is nothing to train. Give at least one.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise ValueError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,} runs a sweep. Split it.")
+
+    asked = () if grid.get("snapshots") is None else grid["snapshots"]
+    longest = max(checks.whole("steps", steps) for steps in axes.get("steps", [kind.defaults["steps"]]))
+    snapshots = sorted({checks.whole("a snapshot's step", step, 0, longest) for step in _axis("snapshots", asked)})
+    planned = {}
+    for values in itertools.product(*axes.values()):
+        point = {**kind.defaults, **dict(zip(axes, values, strict=True))}
+        reached = [step for step in snapshots if step <= checks.whole("steps", point["steps"])]
+        run = _plan(kind, point, reached, engine, None if device is None else str(device), remote)
+        settings = kind.settings(run)
+        name = run_name(kind, settings)
+        planned[name] = Planned(name, settings, run)
+    return list(planned.values())
+
+
+def _plan(
+    kind: RunKind, point: Settings, snapshots: Sequence[int], engine: str | None, device: str | None, remote: bool
+) -> Any:
+    if remote and device and re.fullmatch(r"cuda(:\d+)?", device) and engine in (None, "torch"):
+        # A cluster's login node seldom has a GPU. A worker without one fails its run, with the reason.
+        return dataclasses.replace(kind.plan(point, snapshots, "torch", "cpu"), device=device)
+    return kind.plan(point, snapshots, engine, device)

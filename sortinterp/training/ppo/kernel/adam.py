@@ -1,0 +1,97 @@
+"""Gradient clipping and Adam, over the actor and the critic together.
+
+The gradient of a head's matrix is `left.T @ right` for two thin factors that `unfold` leaves behind. It is never
+written out whole: its norm follows from the factors, and a panel of rows at a time is formed in the first-level cache
+as Adam reaches it. So a step makes one pass over the large arrays.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sortinterp.training.ppo.kernel.buffers import Adam, Net, Workspace
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.folding import gradient_factors
+from sortinterp.training.ppo.kernel.products import dot, multiply, multiply_transposed
+from sortinterp.training.ppo.kernel.simd import LANES, Vector, fma, load, sqrt, store
+from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON
+
+_BETA_1, _BETA_2 = ADAM_BETAS
+
+
+class _Constants(NamedTuple):
+    """With the clip and both bias corrections in these, a weight costs one root and half a division."""
+
+    first_share: np.float32
+    second_share: np.float32
+    epsilon: np.float32
+    rate: np.float32
+
+
+@compiled
+def step(work: Workspace, number: int, learning_rate: float) -> bool:
+    """Take step `number`, counted from 1, and say whether the gradient was finite."""
+    norm = np.sqrt(_squared_norm(work.actor, work.grams) + _squared_norm(work.critic, work.grams))
+    clip = min(1.0, work.settings.max_grad_norm / (norm + CLIP_EPSILON))
+    correction = np.sqrt(1 - _BETA_2 ** np.float64(number))
+    constants = _Constants(
+        np.float32(clip * (1 - _BETA_1)),
+        np.float32(clip * clip * (1 - _BETA_2)),
+        np.float32(ADAM_EPSILON * correction),
+        np.float32(-learning_rate * correction / (1 - _BETA_1 ** np.float64(number))),
+    )
+    _step_net(work.actor, work, constants)
+    _step_net(work.critic, work, constants)
+    return np.isfinite(norm)
+
+
+@compiled
+def _squared_norm(net: Net, grams: Float[np.ndarray, "2 rank rank"]) -> float:
+    """|left.T @ right|^2 is the sum of the elementwise product of the factors' Gram matrices."""
+    square = np.float64(dot(net.thin_gradient, net.thin_gradient))
+    for matrix in range(4 * len(net.weights.w_o)):
+        left, right = gradient_factors(net, matrix)
+        rank, part = len(left), 0.0
+        multiply_transposed(grams[0][:rank], left, left, False)
+        multiply_transposed(grams[1][:rank], right, right, False)
+        for row in range(rank):
+            for column in range(rank):
+                part += grams[0, row, column] * grams[1, row, column]
+        square += abs(part)  # rounding can take it below zero
+    return square
+
+
+@compiled
+def _step_net(net: Net, work: Workspace, constants: _Constants) -> None:
+    move(work.adam, constants, net.start, net.thin_gradient)
+    start = net.start + len(net.thin_gradient)
+    for matrix in range(4 * len(net.weights.w_o)):
+        left, right = gradient_factors(net, matrix)
+        panel = work.panel_by_d_head if matrix < 3 * len(net.weights.w_o) else work.panel_by_d_model
+        for top in range(0, left.shape[1], len(panel)):
+            rows = panel[: left.shape[1] - top]
+            multiply(rows, left.T[top:], right, False)
+            move(work.adam, constants, start, work.panel[: rows.size])
+            start += rows.size
+
+
+@compiled
+def move(adam: Adam, constants: _Constants, start: int, gradient: Float[np.ndarray, " size"]) -> None:
+    """Step the weights from `start` on. Two vectors share a division, since the divider is the bottleneck."""
+    for at in range(0, len(gradient), 2 * LANES):
+        first, second = start + at, start + at + LANES
+        mean, root = _moments(adam, constants, first, load(gradient, at))
+        other_mean, other_root = _moments(adam, constants, second, load(gradient, at + LANES))
+        shared = constants.rate / (root * other_root)
+        store(adam.weights, first, fma(mean * other_root, shared, load(adam.weights, first)))
+        store(adam.weights, second, fma(other_mean * root, shared, load(adam.weights, second)))
+
+
+@inlined
+def _moments(adam: Adam, constants: _Constants, at: int, slope: Vector) -> tuple[Vector, Vector]:
+    mean = fma(load(adam.first_moments, at), _BETA_1, slope * constants.first_share)
+    square = fma(load(adam.second_moments, at), _BETA_2, slope * slope * constants.second_share)
+    store(adam.first_moments, at, mean)
+    store(adam.second_moments, at, square)
+    return mean, sqrt(square) + constants.epsilon

@@ -1,0 +1,91 @@
+"""The general forward and backward pass on folded tables: a softmax for each sample, then small dense products.
+
+It serves any length, any number of heads and any sharpness. `tabulated.py` is faster where it applies.
+"""
+
+import numpy as np
+from jaxtyping import Integer
+
+from sortinterp.training.ppo.kernel.buffers import VALUE, Block, Net, Rollout
+from sortinterp.training.ppo.kernel.compiling import compiled
+from sortinterp.training.ppo.kernel.elementary import exp
+from sortinterp.training.ppo.kernel.products import multiply, multiply_transposed
+from sortinterp.training.ppo.kernel.simd import LANES, fma, load, maximum, splat, store
+
+Rows = Integer[np.ndarray, " sample"]
+
+
+@compiled
+def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
+    """Write the outputs for the states `rows` from `lane` on, and keep the attention to each token and position."""
+    tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
+    outputs = block.outputs[lane : lane + len(tables.direct)]
+    length, samples = states.shape[1], outputs.shape[1]
+    for sample in range(samples):
+        last = states[rows[sample], length - 1]
+        for output in range(len(outputs)):
+            outputs[output, sample] = tables.direct[output, last]
+
+    for head in range(len(patterns)):
+        by_token, by_position = patterns[head][:length], patterns[head][length : 2 * length]
+        for sample in range(samples):
+            tokens = states[rows[sample]]
+            scores = tables.qk[head, tokens[length - 1]]
+            for position in range(length):
+                by_position[position, sample] = scores[tokens[position]] + scores[np.uint64(length + position)]
+        for at in range(0, samples, LANES):
+            highest, denominator = load(by_position, (0, at)), splat(0)
+            for position in range(1, length):
+                highest = maximum(highest, load(by_position, (position, at)))
+            for position in range(length):
+                weight = exp(load(by_position, (position, at)) - highest)
+                store(by_position, (position, at), weight)
+                denominator += weight
+            reciprocal = 1.0 / denominator
+            for position in range(length):
+                store(by_position, (position, at), load(by_position, (position, at)) * reciprocal)
+        for sample in range(samples):
+            tokens = states[rows[sample]]
+            for position in range(length):
+                by_token[tokens[position], sample] = by_position[position, sample]
+        multiply(outputs, tables.ov[head], patterns[head][: 2 * length], True)
+
+
+@compiled
+def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
+    """Add to `net.table_slopes` the gradient that the block's slopes from `lane` on give."""
+    tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
+    table_slopes, pattern_slopes = net.table_slopes, block.pattern_slopes
+    slopes = block.slopes[lane : lane + len(tables.direct)]
+    length, samples = states.shape[1], slopes.shape[1]
+    for sample in range(samples):
+        last = states[rows[sample], length - 1]
+        for output in range(len(slopes)):
+            table_slopes.direct[output, last] += slopes[output, sample]
+
+    by_token, by_position = pattern_slopes[:length], pattern_slopes[length : 2 * length]
+    for head in range(len(patterns)):
+        pattern = patterns[head][length : 2 * length]
+        multiply_transposed(table_slopes.ov[head], slopes, patterns[head], True)
+        multiply(pattern_slopes[: 2 * length], tables.ov[head].T, slopes, False)
+        for sample in range(samples):
+            tokens = states[rows[sample]]
+            for position in range(length):
+                by_position[position, sample] += by_token[tokens[position], sample]
+        for at in range(0, samples, LANES):
+            mean = splat(0)
+            for position in range(length):
+                mean = fma(load(pattern, (position, at)), load(by_position, (position, at)), mean)
+            for position in range(length):
+                store(
+                    by_position,
+                    (position, at),
+                    load(pattern, (position, at)) * (load(by_position, (position, at)) - mean),
+                )
+        for sample in range(samples):
+            tokens = states[rows[sample]]
+            score_slopes = table_slopes.qk[head, tokens[length - 1]]
+            for position in range(length):
+                slope = by_position[position, sample]
+                score_slopes[tokens[position]] += slope
+                score_slopes[np.uint64(length + position)] += slope

@@ -1,0 +1,238 @@
+"""The kernel's memory: named groups of arrays, allocated once for an agent.
+
+Sizes are padded with zeros to whole vectors. A padded weight has no gradient, so it stays zero.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8, UInt32
+
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.network import Weights
+from sortinterp.training.ppo.kernel.simd import LANES
+
+BLOCK = 64  # samples that go through forward, loss and backward together, and so stay in the first-level cache
+
+# The rows of a block's outputs, and the lanes of a cell: two softmax denominators, the value, and the logits.
+ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
+
+Q, K, V = range(3)
+
+# The columns of `Rollout.facts`.
+ACTION, LOG_PROBABILITY, OLD_VALUE, ADVANTAGE, TARGET, REWARD, GOES_ON, WEIGHT = range(8)
+
+
+def padded(size: int, multiple: int = LANES) -> int:
+    return -(-size // multiple) * multiple
+
+
+def zeros(*shape: int, spare: int = 0) -> np.ndarray:
+    """A float32 array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape)
+    memory = np.zeros(size + spare + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + size].reshape(shape)
+
+
+class Parameters(NamedTuple):
+    """One network's weights, or anything of their shape, as views into one flat array.
+
+    The thin parameters come first, and then the heads' matrices, which are nearly all of a wide model.
+    """
+
+    sources: Float[np.ndarray, "source d_model"]  # W_E, then W_pos, then b_O
+    w_u: Float[np.ndarray, "output d_model"]  # transposed
+    b_q: Float[np.ndarray, "head d_head"]
+    b_v: Float[np.ndarray, "head d_head"]
+    b_u: Float[np.ndarray, " output"]
+    w_qkv: Float[np.ndarray, "head 3 d_model d_head"]
+    w_o: Float[np.ndarray, "head d_head d_model"]
+
+    @staticmethod
+    def shapes(shape: Architecture) -> list[tuple[int, ...]]:
+        heads, width, d_head, outputs = shape.n_heads, padded(shape.d_model), padded(shape.d_head), shape.d_vocab_out
+        thin = [(padded(2 * shape.n_ctx + 1), width), (outputs, width), (heads, d_head), (heads, d_head), (outputs,)]
+        return [*thin, (heads, 3, width, d_head), (heads, d_head, width)]
+
+    @classmethod
+    def starts(cls, shape: Architecture) -> list[int]:
+        """Where each field starts in the flat array, and then where the last one ends."""
+        return [0, *itertools.accumulate(padded(math.prod(each), 2 * LANES) for each in cls.shapes(shape))]
+
+    @classmethod
+    def inside(cls, flat: Float[np.ndarray, " size"], shape: Architecture) -> Parameters:
+        fields = zip(cls.starts(shape), cls.shapes(shape), strict=False)
+        return cls(*(flat[start : start + math.prod(each)].reshape(each) for start, each in fields))
+
+    def named(self, shape: Architecture) -> Weights:
+        """Unpadded views under TransformerLens's names. b_K is left out: softmax ignores it, so it never moves."""
+        length, width, d_head = shape.n_ctx, shape.d_model, shape.d_head
+        return {
+            "embed.W_E": self.sources[:length, :width],
+            "pos_embed.W_pos": self.sources[length : 2 * length, :width],
+            "blocks.0.attn.W_Q": self.w_qkv[:, Q, :width, :d_head],
+            "blocks.0.attn.W_K": self.w_qkv[:, K, :width, :d_head],
+            "blocks.0.attn.W_V": self.w_qkv[:, V, :width, :d_head],
+            "blocks.0.attn.W_O": self.w_o[:, :d_head, :width],
+            "blocks.0.attn.b_Q": self.b_q[:, :d_head],
+            "blocks.0.attn.b_V": self.b_v[:, :d_head],
+            "blocks.0.attn.b_O": self.sources[2 * length, :width],
+            "unembed.W_U": self.w_u[:, :width].T,
+            "unembed.b_U": self.b_u[: shape.d_vocab_out],
+        }
+
+
+class Tables(NamedTuple):
+    """A folded network: three views of the rows of `Folding.table`."""
+
+    qk: Float[np.ndarray, "head length source"]
+    ov: Float[np.ndarray, "head output source"]
+    direct: Float[np.ndarray, "output source"]
+
+
+class Folding(NamedTuple):
+    """The steps from a network's weights to its tables, or the gradient with respect to each."""
+
+    last: Float[np.ndarray, "length d_model"]  # the last position's embedding, for each token
+    queries: Float[np.ndarray, "head length d_head"]
+    readout: Float[np.ndarray, "head output d_head"]  # (W_O W_U).T
+    readers: Float[np.ndarray, "row d_model"]  # for each row of the table, the direction in which it reads a source
+    table: Float[np.ndarray, "row source"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture) -> Folding:
+        length, heads, outputs = shape.n_ctx, shape.n_heads, shape.d_vocab_out
+        width, d_head, rows = padded(shape.d_model), padded(shape.d_head), heads * (length + outputs) + outputs
+        sizes = [(length, width), (heads, length, d_head), (heads, outputs, d_head), (rows, width)]
+        # A Gram matrix is computed for the padded length, so it reads on past a factor's rows.
+        steps = (zeros(*size, spare=padded(length) * size[-1]) for size in sizes)
+        return cls(*steps, zeros(rows, padded(2 * length + 1)))  # type: ignore[call-arg]
+
+    def tables(self) -> Tables:
+        (heads, length, _), outputs = self.queries.shape, self.readout.shape[1]
+        qk, ov, direct = np.split(self.table, [heads * length, heads * (length + outputs)])
+        return Tables(qk.reshape(heads, length, -1), ov.reshape(heads, outputs, -1), direct)
+
+
+class Net(NamedTuple):
+    """The actor or the critic."""
+
+    weights: Parameters
+    gradient: Parameters  # of the thin parameters only; see `adam.py` for the matrices
+    thin_gradient: Float[np.ndarray, " size"]  # the same, flat
+    folding: Folding
+    slopes: Folding
+    tables: Tables
+    table_slopes: Tables
+    scale: np.float32  # 1 / sqrt(d_head)
+    start: int  # of its weights in `Adam.weights`
+
+
+class Block(NamedTuple):
+    """Room for a block of samples, which lie along the last axis."""
+
+    outputs: Float[np.ndarray, "lane sample"]
+    slopes: Float[np.ndarray, "lane sample"]
+    patterns: Float[np.ndarray, "net head source sample"]  # attention to each token, then to each position
+    pattern_slopes: Float[np.ndarray, "source sample"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture, samples: int) -> Block:
+        lanes, sources = padded(LOGITS + shape.d_vocab_out), padded(2 * shape.n_ctx + 1)
+        patterns = zeros(2, shape.n_heads, sources, samples)
+        return cls(zeros(lanes, samples), zeros(lanes, samples), patterns, zeros(sources, samples))
+
+
+class Cells(NamedTuple):
+    """The tabulated form of both networks; see `tabulated.py`. It is empty where that form is not used."""
+
+    terms: Float[np.ndarray, "vector cell lane"]
+    term_slopes: Float[np.ndarray, "vector cell lane"]
+    factors: Float[np.ndarray, "net length source"]  # exp of the QK tables
+    outputs: Float[np.ndarray, "source_or_last lane"]  # the OV tables, then the direct tables
+    output_slopes: Float[np.ndarray, "source_or_last lane"]
+    score_slopes: Float[np.ndarray, "source lane"]
+
+    @classmethod
+    def allocate(cls, length: int) -> Cells:
+        lanes, sources = padded(LOGITS + length - 1), padded(2 * length + 1)
+        terms, outputs = (lanes // LANES, length**3, LANES), (3 * length, lanes)
+        factors = zeros(2, length, sources)
+        return cls(zeros(*terms), zeros(*terms), factors, zeros(*outputs), zeros(*outputs), zeros(sources, LANES))
+
+
+class Rollout(NamedTuple):
+    """An update's samples, step by step. One more step holds the states that the environments are now in."""
+
+    tokens: UInt8[np.ndarray, "sample length"]
+    cells: UInt32[np.ndarray, "sample length"]  # where each position's token is in `Cells.terms`
+    facts: Float[np.ndarray, "sample fact"]
+    order: UInt32[np.ndarray, " sample"]  # the samples in the order of this epoch's minibatches
+    minibatch: Float[np.ndarray, "fact sample"]
+
+
+class Environments(NamedTuple):
+    """What each environment holds besides its tokens."""
+
+    steps: Int[np.ndarray, " env"]
+    returns: Float[np.ndarray, " env"]
+    misplaced: Int[np.ndarray, " env"]  # tokens that are not where they belong: none, once sorted
+    rows: UInt32[np.ndarray, " env"]  # the samples of the current step
+
+
+class Adam(NamedTuple):
+    """The actor's and the critic's parameters end to end, and the optimiser's state."""
+
+    weights: Float[np.ndarray, " size"]
+    first_moments: Float[np.ndarray, " size"]
+    second_moments: Float[np.ndarray, " size"]
+
+
+class Settings(NamedTuple):
+    """`PPOSettings` as the kernel reads them, and the keys of the run's random streams."""
+
+    num_envs: int
+    num_steps: int
+    update_epochs: int
+    num_minibatches: int
+    max_episode_steps: int
+    gamma: np.float32
+    gae_lambda: np.float32
+    clip_coef: np.float32
+    ent_coef: np.float32
+    vf_coef: np.float32
+    max_grad_norm: np.float32
+    shaping: np.float32
+    action_key: np.uint64
+    reset_key: np.uint64
+    minibatch_key: np.uint64
+
+
+class Workspace(NamedTuple):
+    """Everything that the kernel reads and writes."""
+
+    actor: Net
+    critic: Net
+    cells: Cells
+    rollout: Rollout
+    envs: Environments
+    acting: Block
+    learning: Block
+    adam: Adam
+    grams: Float[np.ndarray, "2 rank rank"]
+    panel: Float[np.ndarray, " size"]  # part of a matrix's gradient; the next two are views of it
+    panel_by_d_head: Float[np.ndarray, "row d_head"]
+    panel_by_d_model: Float[np.ndarray, "row d_model"]
+    settings: Settings
+
+
+def panels(shape: Architecture) -> list[np.ndarray]:
+    """The three panels of a `Workspace`: about 6 kB each, in a multiple of the six rows that a product prefers."""
+    shapes = [(6 * max(1, 256 // padded(width)), padded(width)) for width in (shape.d_head, shape.d_model)]
+    flat = zeros(max(map(math.prod, shapes)))
+    return [flat, *(flat[: math.prod(each)].reshape(each) for each in shapes)]

@@ -1,0 +1,231 @@
+"""The fast forward and backward pass for short one-head agents: a sample is a sum of `length` table cells.
+
+Before softmax's division, a network's output is a sum over positions of exp(score) x output, and that term depends
+only on the last token, the position, and the token there. So a cell for each such triple holds the term, with the
+actor's and the critic's outputs and denominators side by side in the lanes of a vector. The forward pass adds a
+sample's cells, and the backward pass adds the sample's gradient to them. The last position's token is the last
+token, so that position has one cell for each.
+"""
+
+import numpy as np
+from jaxtyping import Float, Integer
+
+from sortinterp.training.ppo.kernel.buffers import (
+    ACTOR_TOTAL,
+    CRITIC_TOTAL,
+    LOGITS,
+    VALUE,
+    Block,
+    Cells,
+    Rollout,
+    Tables,
+)
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.elementary import exp
+from sortinterp.training.ppo.kernel.products import clear_rows
+from sortinterp.training.ppo.kernel.simd import (
+    LANES,
+    Vector,
+    fma,
+    index_registers,
+    load,
+    registers,
+    splat,
+    store,
+    totals,
+    transpose,
+    where,
+)
+
+MAX_LENGTH = 16  # the cells grow with the cube of the length, and beyond this cost more than the samples do
+
+# exp(score) is the product of a token's factor and a position's, each at most 1. If either kind of factor spans less
+# than exp(_MAX_SPAN), no sample's denominator comes near underflow. Sharper attention takes the general pass.
+_MAX_SPAN = 40.0
+
+_HALF = LANES // 2
+_CRITIC_LANES = np.isin(np.arange(2 * LANES), (CRITIC_TOTAL, VALUE)).astype(np.float32)
+
+Rows = Integer[np.ndarray, " sample"]
+
+
+@inlined
+def locate(tokens: Integer[np.ndarray, " length"], addresses: Integer[np.ndarray, " length"]) -> None:
+    """Write where each cell of a state starts."""
+    length = len(tokens)
+    first = tokens[length - 1] * length * length
+    for position in range(length):
+        addresses[position] = (first + position * length + tokens[position]) * LANES
+
+
+@inlined
+def _critic_lanes(vector: int) -> Vector:
+    return load(_CRITIC_LANES, min(vector, 1) * LANES) > 0.0
+
+
+@inlined
+def _factor(cells: Cells, is_critic: Vector, last: int, source: int) -> Vector:
+    at = np.uint64(source)
+    return where(is_critic, cells.factors[1, last, at], cells.factors[0, last, at])
+
+
+@inlined
+def _tokens_at(position: int, last: int, length: int) -> range:
+    return range(length) if position < length - 1 else range(last, last + 1)
+
+
+@compiled
+def _exponentiate(qk: Float[np.ndarray, "length source"], factors: Float[np.ndarray, "length source"]) -> bool:
+    """Take exp of each half-row less its maximum, and say whether the product of the halves is safe."""
+    length, is_safe = len(qk), True
+    for last in range(length):
+        narrowest = np.float32(np.inf)
+        for start in (0, length):
+            scores, shifted = qk[last, start : start + length], factors[last, start : start + length]
+            lowest = highest = scores[0]
+            for score in scores:
+                lowest, highest = (score if score < lowest else lowest), (score if score > highest else highest)
+            for source in range(length):
+                shifted[source] = scores[source] - highest
+            narrowest = min(narrowest, highest - lowest)
+        is_safe &= bool(narrowest < _MAX_SPAN)
+    for last in range(length):
+        for at in range(0, 2 * length, LANES):
+            store(factors, (last, at), exp(load(factors, (last, at))))
+    return is_safe
+
+
+@compiled
+def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
+    """Fill the cells from the tables, and say whether they may be used."""
+    length, outputs, terms = cells.factors.shape[1], cells.outputs, cells.terms
+    if not (length and _exponentiate(actor.qk[0], cells.factors[0]) and _exponentiate(critic.qk[0], cells.factors[1])):
+        return False
+    for source in range(2 * length):
+        outputs[source, ACTOR_TOTAL] = outputs[source, CRITIC_TOTAL] = source < length
+        outputs[source, VALUE] = critic.ov[0, 0, source]
+        for action in range(length - 1):
+            outputs[source, LOGITS + action] = actor.ov[0, action, source]
+    for last in range(length):
+        outputs[2 * length + last, VALUE] = critic.direct[0, last]
+        for action in range(length - 1):
+            outputs[2 * length + last, LOGITS + action] = actor.direct[action, last]
+
+    by_token = cells.score_slopes  # free until the backward pass
+    for vector in range(len(terms)):
+        is_critic, lane = _critic_lanes(vector), vector * LANES
+        for last in range(length):
+            for token in range(length):
+                store(by_token, (token, 0), _factor(cells, is_critic, last, token))
+            for position in range(length):
+                factor = _factor(cells, is_critic, last, length + position)
+                # Attention sums to one, so the direct path can ride along in every position's output.
+                output = load(outputs, (length + position, lane)) + load(outputs, (2 * length + last, lane))
+                first = (last * length + position) * length
+                for token in _tokens_at(position, last, length):
+                    term = factor * load(by_token, (token, 0)) * (output + load(outputs, (token, lane)))
+                    store(terms, (vector, first + token, 0), term)
+    return True
+
+
+@compiled
+def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
+    """The outputs for the states `rows`, with the reciprocals of the denominators in their first two rows."""
+    terms, addresses, outputs = cells.terms, rollout.cells, block.outputs
+    length, sums = addresses.shape[1], registers(LANES)
+    for at in range(0, outputs.shape[1], LANES):
+        for vector in range(len(terms)):
+            for slot in range(LANES):
+                sums[slot] = splat(0)
+            for position in range(length):
+                for slot in range(LANES):
+                    sums[slot] += load(terms, (vector, 0, addresses[rows[np.uint64(at + slot)], position]))
+            transpose(sums)
+            if vector == 0:
+                actor_share, critic_share = 1.0 / sums[ACTOR_TOTAL], 1.0 / sums[CRITIC_TOTAL]
+                value = sums[VALUE] * critic_share
+            for slot in range(LANES):
+                store(outputs, (vector * LANES + slot, at), sums[slot] * actor_share)
+        store(outputs, (ACTOR_TOTAL, at), actor_share)
+        store(outputs, (CRITIC_TOTAL, at), critic_share)
+        store(outputs, (VALUE, at), value)
+
+
+@compiled
+def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
+    """Add to `term_slopes` the gradient that the outputs' `slopes` give."""
+    term_slopes, addresses, outputs, slopes = cells.term_slopes, rollout.cells, block.outputs, block.slopes
+    length, group = addresses.shape[1], registers(LANES)
+    states, found = index_registers(_HALF), index_registers(_HALF)
+    for at in range(0, outputs.shape[1], LANES):
+        # Through the division: numerators get slope / denominator, and a denominator gets -sum(output x that).
+        share, moment = load(outputs, (ACTOR_TOTAL, at)), splat(0)
+        for lane in range(LOGITS, LOGITS + length - 1):
+            slope = load(slopes, (lane, at)) * share
+            store(slopes, (lane, at), slope)
+            moment = fma(slope, load(outputs, (lane, at)), moment)
+        slope = load(slopes, (VALUE, at)) * load(outputs, (CRITIC_TOTAL, at))
+        store(slopes, (VALUE, at), slope)
+        store(slopes, (ACTOR_TOTAL, at), 0.0 - moment)
+        store(slopes, (CRITIC_TOTAL, at), 0.0 - slope * load(outputs, (VALUE, at)))
+    for at in range(0, outputs.shape[1], LANES):
+        for vector in range(len(term_slopes)):
+            for slot in range(LANES):
+                group[slot] = load(slopes, (vector * LANES + slot, at))
+            transpose(group)
+            for half in range(0, LANES, _HALF):
+                for slot in range(_HALF):
+                    states[slot] = rows[np.uint64(at + half + slot)]
+                for position in range(length):
+                    # Read the addresses before any store, which might alias them for all the processor knows.
+                    for slot in range(_HALF):
+                        found[slot] = addresses[states[slot], position]
+                    for slot in range(_HALF):
+                        cell = (vector, 0, found[slot])
+                        store(term_slopes, cell, load(term_slopes, cell) + group[half + slot])
+
+
+@compiled
+def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
+    """The chain rule through `tabulate`: from `cells.term_slopes`, which is left cleared, to the tables' slopes."""
+    length, output_slopes, score_slopes = cells.factors.shape[1], cells.output_slopes, cells.score_slopes
+    group = registers(LANES)
+    for vector in range(len(cells.terms)):
+        is_critic, lane = _critic_lanes(vector), vector * LANES
+        for last in range(length):
+            clear_rows(score_slopes)
+            for position in range(length):
+                factor = _factor(cells, is_critic, last, length + position)
+                output_slope = score_slope = splat(0)
+                first = (last * length + position) * length
+                for token in _tokens_at(position, last, length):
+                    cell = (vector, first + token, 0)
+                    slope = load(cells.term_slopes, cell)
+                    store(cells.term_slopes, cell, splat(0))
+                    to_output = slope * factor * _factor(cells, is_critic, last, token)
+                    to_score = slope * load(cells.terms, cell)
+                    store(output_slopes, (token, lane), load(output_slopes, (token, lane)) + to_output)
+                    store(score_slopes, (token, 0), load(score_slopes, (token, 0)) + to_score)
+                    output_slope += to_output
+                    score_slope += to_score
+                for row in (length + position, 2 * length + last):
+                    store(output_slopes, (row, lane), load(output_slopes, (row, lane)) + output_slope)
+                store(score_slopes, (length + position, 0), score_slope)
+            # A score's slope is the sum over its own network's lanes.
+            for at in range(0, 2 * length, LANES):
+                for slot in range(LANES):
+                    group[slot] = where(is_critic, 0.0, load(score_slopes, (at + slot, 0)))
+                store(actor.qk, (0, last, at), load(actor.qk, (0, last, at)) + totals(group))
+            if vector == 0:
+                for source in range(2 * length):
+                    critic.qk[0, last, source] = score_slopes[source, CRITIC_TOTAL] + score_slopes[source, VALUE]
+
+    for source in range(2 * length):
+        critic.ov[0, 0, source] = output_slopes[source, VALUE]
+        for action in range(length - 1):
+            actor.ov[0, action, source] = output_slopes[source, LOGITS + action]
+    for last in range(length):
+        critic.direct[0, last] = output_slopes[2 * length + last, VALUE]
+        for action in range(length - 1):
+            actor.direct[action, last] = output_slopes[2 * length + last, LOGITS + action]
+    clear_rows(output_slopes)

@@ -1,0 +1,178 @@
+"""Training a sorter: cross-entropy against the sorted input, with an optional L1 penalty on the residual stream."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sortinterp import checks
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.network import Network, check_finite
+from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture, sorter_config
+from sortinterp.models.trained import Training
+from sortinterp.progress import progress_bar
+from sortinterp.training.devices import checked_device
+from sortinterp.training.ppo.runs import TrainingDiverged, checked_snapshots
+from sortinterp.training.sorters.settings import SorterSettings
+
+if TYPE_CHECKING:
+    from transformer_lens import HookedTransformerConfig
+
+    from sortinterp.training.sorters.trainer import Trainer
+
+_WEIGHTS, _BATCHES = range(2)  # the purposes that a run draws random numbers for
+
+
+def train_sorter(
+    config: HookedTransformerConfig | Architecture | Sorter | None = None,
+    steps: int = 300,
+    *,
+    seed: int | None = None,
+    device: Any = None,
+    snapshots: Iterable[int] = (),
+    progress: bool | None = None,
+    **settings: Any,
+) -> Sorter:
+    """Train a transformer to output its input sorted, by AdamW on fresh random batches.
+
+    Args:
+        config: From `sorter_config`; the paper's unless given. Or a sorter, whose training goes on from its current
+            weights, with its own settings but for those given here. It is left as it is.
+        steps: The optimiser steps in all, counting any that the sorter has had.
+        seed: Decides the first weights and every batch; 0 unless given.
+        device: Where to train; the CPU unless given. The sorter comes back on the CPU.
+        snapshots: Steps at which to keep the model, in `sorter.snapshots`.
+        progress: Whether to show a bar; by default, in a terminal or a notebook.
+        **settings: `l1=0.0` weighs the sum of the residual stream's absolute values after each layer, over the whole
+            batch. `learning_rate=1e-3`, `weight_decay=0.01` and `batch_size=256` are AdamW's. `max_grad_norm=10.0`
+            clips the rare huge gradient; None, as in the paper, does not. `unique=True` draws inputs without repeats.
+            `one_hot_positions=True` fixes the position embedding. `values` are the numbers or strings to sort, in
+            place of 0, 1, 2 and so on. `measure_every` sets the steps between rows of the history.
+
+    Raises:
+        TrainingDiverged: If the weights stop being finite.
+
+    Example:
+        >>> config = si.sorter_config(length=3, vocab=4, n_layers=1)
+        >>> sorter = si.train_sorter(config, steps=150, batch_size=64, snapshots=[10])
+        >>> sorter([2, 3, 1]), list(sorter.snapshots)
+        ([1, 2, 3], [10])
+    """
+    if misplaced := [name for name in settings if name in inspect.signature(sorter_config).parameters]:
+        raise ValueError(f"{misplaced[0]} is part of the model's shape. Pass it to sortinterp.sorter_config.")
+    checks.known_settings(settings, SorterSettings.names())
+    seed = None if seed is None else checks.seed(seed)
+    if isinstance(config, Sorter):
+        start = _continued(config, seed, settings)
+    else:
+        start = initial_sorter(_architecture(config), seed or 0, SorterSettings(**settings))
+    steps, done, device = checks.whole("steps", steps), start.training.steps, checked_device(device)
+    if steps < done:
+        raise ValueError(f"steps is the total, and this sorter has already had {done:,}. Pass more than that.")
+    kept = checked_snapshots(snapshots, steps)
+    if missed := [step for step in kept if step < done and step not in start.snapshots]:
+        raise ValueError(f"the sorter is past step {missed[0]:,}, so that snapshot cannot be taken. Train afresh.")
+    with progress_bar(steps, "training", "step", progress, initial=done) as bar:
+        return train_from(start, steps, snapshots=kept, device=device, on_steps=bar.update)
+
+
+def _architecture(config: Any) -> Architecture:
+    if config is None or isinstance(config, Architecture):
+        return config or sorter_architecture()
+    if not hasattr(config, "d_vocab_out"):
+        raise TypeError(
+            f"expected a config from sortinterp.sorter_config, or a sorter, but got {type(config).__name__}. "
+            "For another model's shape, use sorter_config(like=model)."
+        )
+    return Architecture.from_config(config)
+
+
+def initial_sorter(architecture: Architecture, seed: int, settings: SorterSettings) -> Sorter:
+    """The untrained sorter, initialised as TransformerLens does: N(0, 0.64 / d_model), and biases at zero."""
+    task, generator = settings.task(architecture), np.random.default_rng([_WEIGHTS, seed])
+    weights = {}
+    for name, shape in architecture.parameter_shapes().items():
+        if "W_" in name:
+            weights[name] = generator.normal(0, 0.8 / math.sqrt(architecture.d_model), shape).astype(np.float32)
+        else:
+            weights[name] = np.full(shape, name.endswith(".w"), np.float32)  # a norm's gain starts at one
+    if settings.one_hot_positions:
+        weights["pos_embed.W_pos"] = np.eye(task.length, architecture.d_model, dtype=np.float32)
+    adapter = sorter_adapter(task.length, settings.values or tuple(range(task.vocab)), settings.unique)
+    return Sorter(Network(architecture, weights), adapter, Training(("supervised",), 0, seed, settings.to_json()))
+
+
+def _continued(sorter: Sorter, seed: int | None, changes: dict[str, Any]) -> Sorter:
+    """A copy of `sorter` to go on from, with the changed settings."""
+    record = sorter.training
+    if record.steps and not record.state:
+        raise ValueError(
+            "this sorter holds no optimiser state, as snapshots and pretrained sorters do not, so its training cannot "
+            f"go on. Train afresh with seed={record.seed} and the settings in sorter.training.settings."
+        )
+    old, new = SorterSettings(**record.settings), SorterSettings(**record.settings | changes)
+    for name in ("unique", "one_hot_positions", "values"):
+        if getattr(old, name) != getattr(new, name):
+            raise ValueError(f"{name} cannot change once training has begun. Train a new sorter from a config.")
+    check_finite(sorter.network.weights())
+    record = dataclasses.replace(record, seed=(record.seed or 0) if seed is None else seed, settings=new.to_json())
+    start = Sorter(sorter.network.copy(), sorter.adapter, record)
+    start.snapshots = {step: snapshot.stripped() for step, snapshot in sorter.snapshots.items()}
+    return start
+
+
+def train_from(
+    start: Sorter,
+    steps: int,
+    *,
+    snapshots: tuple[int, ...] = (),
+    device: str = "cpu",
+    on_steps: Callable[[int], object] | None = None,
+) -> Sorter:
+    """Train on from `start` to `steps`, which are already checked. `on_steps(1)` follows each step, and may raise."""
+    from sortinterp.training.sorters.trainer import Trainer
+
+    record, architecture = start.training, start.network.architecture
+    settings = SorterSettings(**record.settings)
+    trainer = Trainer(start.network.copy(), settings, record.state, device)
+    history, kept = {name: list(column) for name, column in record.history.items()}, {}
+    for step in range(record.steps, steps + 1):
+        is_new = step > record.steps or not history
+        if is_new and (settings.is_measured(step) or step in snapshots or step == steps):
+            for name, value in _measured(trainer, step).items():
+                history.setdefault(name, []).append(value)
+        if step in snapshots:
+            kept[step] = Network(architecture, trainer.weights())
+        if step < steps:
+            trainer.update(step, trainer.task.training_batch(step_generator(record.seed, step), settings.batch_size))
+            if on_steps is not None:
+                on_steps(1)
+
+    columns = {name: np.array(column) for name, column in history.items()}
+    record = dataclasses.replace(
+        record, steps=steps, engine="torch", device=device, history=columns, state=trainer.state()
+    )
+    sorter = Sorter(Network(architecture, trainer.weights()), start.adapter, record)
+    taken = {step: Sorter(network, start.adapter, record.until(step)) for step, network in kept.items()}
+    sorter.snapshots = dict(sorted((start.snapshots | taken).items()))
+    return sorter
+
+
+def step_generator(seed: int | None, step: int) -> np.random.Generator:
+    """The source of one step's batch. With one for each step, a run can go on from its step count alone."""
+    return np.random.default_rng(np.random.SeedSequence([_BATCHES, seed or 0], spawn_key=[step]))
+
+
+def _measured(trainer: Trainer, step: int) -> dict[str, float]:
+    row = {"step": step, **trainer.measure()}
+    if not (trainer.is_finite() and all(map(math.isfinite, row.values()))):
+        raise TrainingDiverged(
+            f"training diverged by step {step:,}: the model's numbers are no longer finite. "
+            f"Try a learning_rate below {trainer.settings.learning_rate:g}."
+        )
+    return row

@@ -1,0 +1,1 @@
+"""What all views share: the theme, figures, pages, templates and scripts."""

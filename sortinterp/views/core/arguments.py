@@ -1,0 +1,59 @@
+"""Reading the arguments that many views share: a sequence to show, or a probe's table."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Shaped
+
+from sortinterp.models.adapter import Adapter
+from sortinterp.tasks.inputs import as_batch
+
+T = TypeVar("T")
+
+
+def one_sequence(sequence: Any) -> Shaped[np.ndarray, "1 length"]:
+    """`sequence` as a batch of one."""
+    values = as_batch(sequence).values
+    if len(values) != 1:
+        raise ValueError(f"this view shows one sequence, but got {len(values):,}. Pass one of them.")
+    return values
+
+
+def label(value: Any) -> str:
+    """An item of a sequence in few characters."""
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return "None" if np.isnan(value) else f"{value:.6g}"  # pandas turns a None among text into NaN
+
+
+def spelled(sequence: Iterable[Any]) -> str:
+    """A sequence as one line of text."""
+    return " ".join(map(label, sequence))
+
+
+def token_labels(adapter: Adapter, sequence: Iterable[Any]) -> list[str]:
+    """A label for each token that the model reads: any BOS, and then the items."""
+    return ["BOS"] * len(adapter.prefix) + [label(value) for value in sequence]
+
+
+def position_label(position: int) -> str:
+    return "BOS" if position < 0 else str(position)
+
+
+def probe_table(table: Any, source: str, columns: Iterable[str]) -> pd.DataFrame:
+    """`table`, if it has rows and the columns of one from `source`."""
+    table = probe_result(table, source, pd.DataFrame)
+    if missing := [name for name in columns if name not in table.columns]:
+        raise ValueError(f"this view draws the table that {source} returns, but this one lacks the columns {missing}.")
+    if table.empty:
+        raise ValueError(f"the table has no rows to draw. Check any filter applied to the result of {source}.")
+    return table
+
+
+def probe_result(result: Any, source: str, kind: type[T]) -> T:
+    """`result`, if it is the `kind` of thing that `source` returns."""
+    if not isinstance(result, kind):
+        raise TypeError(f"this view draws what {source} returns, but got {type(result).__name__}. Call that first.")
+    return result

@@ -1,0 +1,132 @@
+"""Heatmaps in the theme: one, or a grid of them on one colour scale. All labels here are plain text."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import plotly.graph_objects as go
+from numpy.typing import ArrayLike
+
+from sortinterp.views.core import theme
+from sortinterp.views.core.figures import Figure, new_panels
+from sortinterp.views.core.theme import text
+
+_MOST_TICKS = 48
+_MOST_WRITTEN_COLUMNS = 24  # across the whole figure; past this, numbers in the cells are too small to read
+
+
+class Grid(NamedTuple):
+    """One heatmap.
+
+    Attributes:
+        values: `[row, column]`, with the first row on top. NaN leaves a cell empty.
+        columns: A label for each column; labels may repeat.
+        rows: A label for each row.
+        x: What the columns are, in words.
+        y: What the rows are, in words.
+        title: The panel's title.
+        cells: What to write in each cell, in place of its value.
+    """
+
+    values: ArrayLike
+    columns: Sequence[Any]
+    rows: Sequence[Any]
+    x: str
+    y: str
+    title: str = ""
+    cells: Any = None
+
+
+def heatmap(
+    title: str,
+    grids: Grid | Sequence[Grid],
+    measure: str,
+    *,
+    subtitle: str = "",
+    diverging: bool | None = None,
+    limits: tuple[float, float] | None = None,
+    columns: int = 3,
+) -> Figure:
+    """Heatmaps on one colour scale, which `measure` names in words.
+
+    A diverging scale is centred on zero; unless told, it is used when any value is negative.
+    """
+    grids = [grids] if isinstance(grids, Grid) else list(grids)
+    columns = min(columns, len(grids))
+    most_rows = min(max(len(grid.rows) for grid in grids), _MOST_TICKS)
+    same_y = len({grid.y for grid in grids}) == 1
+    figure, places = new_panels(
+        title,
+        [grid.title for grid in grids],
+        [grid.x for grid in grids],
+        grids[0].y if same_y else [grid.y for grid in grids],
+        subtitle=subtitle,
+        columns=columns,
+        panel_height=max(min(max(36 * most_rows, 130), 360 if columns == 1 else 250), 16 * most_rows),
+    )
+    scale = colour_scale(grids, measure, diverging, limits)
+    for grid, place in zip(grids, places, strict=True):
+        written = len(grid.columns) * columns <= _MOST_WRITTEN_COLUMNS * (1 if grid.cells is None else 2)
+        figure.add_trace(_trace(grid, measure, written and len(grid.rows) <= 24, scale["cmax"]), **place)
+        figure.update_xaxes(**_ticks(grid.columns, _MOST_TICKS // columns), **place)
+        figure.update_yaxes(**_ticks(grid.rows, _MOST_TICKS), autorange="reversed", **place)
+    scale["colorbar"] |= {"lenmode": "pixels", "len": min(figure.layout.height - 160, 300)}
+    return figure.update_layout(coloraxis=scale)
+
+
+def colour_scale(
+    grids: Sequence[Grid], measure: str, diverging: bool | None, limits: tuple[float, float] | None = None
+) -> dict[str, Any]:
+    """The Plotly colour axis that covers `grids`."""
+    values = np.concatenate([np.asarray(grid.values, float).ravel() for grid in grids])
+    finite = values[np.isfinite(values)]
+    reach = float(np.abs(finite if limits is None else limits).max(initial=0)) or 1.0
+    if diverging is None:
+        diverging = bool((finite < -1e-6 * reach).any())  # rounding can take a divergence just below zero
+    low, high = (-reach, reach) if diverging else limits or (0.0, reach)
+    title = {"text": text(measure), "side": "right", "font": {"size": 13}}
+    bar = {"title": title, "thickness": 14, "outlinewidth": 0, "y": 1, "yanchor": "top", "ypad": 0}
+    return {
+        "colorscale": theme.DIVERGING if diverging else theme.SEQUENTIAL,
+        "cmin": low,
+        "cmax": high,
+        "colorbar": bar,
+    }
+
+
+def _ticks(labels: Sequence[Any], most: int) -> dict[str, Any]:
+    places = list(range(0, len(labels), math.ceil(len(labels) / most)))
+    names = [text(label) for label in labels]
+    return {"tickvals": places, "ticktext": [names[at] for at in places], "showgrid": False, "showline": False}
+
+
+def _short(value: float, top: float) -> str:
+    """A number in few enough characters for a cell, on a scale that ends at `top`."""
+    if not math.isfinite(value):
+        return ""
+    if abs(top) < 0.1:
+        return "0" if abs(value) < abs(top) / 200 else f"{value:.2g}"
+    digits = f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+    return "0" if float(digits) == 0 else digits
+
+
+def _trace(grid: Grid, measure: str, written: bool, top: float) -> go.Heatmap:
+    values = np.asarray(grid.values, float)
+    if values.shape != (len(grid.rows), len(grid.columns)):
+        raise ValueError(f"{len(grid.rows)} row and {len(grid.columns)} column labels do not fit {values.shape}.")
+    cells = None if grid.cells is None else [[text(cell) for cell in row] for row in grid.cells]
+    x, y, columns = text(grid.x), text(grid.y), [text(column) for column in grid.columns]
+    hover = [[f"{y}: {row}<br>{x}: {column}" for column in columns] for row in map(text, grid.rows)]
+    shown = "" if cells is None else "<b>%{text}</b><br>"
+    return go.Heatmap(
+        z=values,
+        coloraxis="coloraxis",
+        xgap=int(len(columns) <= 64),
+        ygap=int(len(values) <= 64),
+        text=cells or ([[_short(value, top) for value in row] for row in values] if written else None),
+        texttemplate="%{text}" if written else None,
+        hovertext=hover,
+        hovertemplate=f"{shown}%{{hovertext}}<br>{text(measure)}: %{{z:.4~g}}<extra></extra>",
+        hoverongaps=False,
+    )

@@ -1,0 +1,1 @@
+"""Views of one model, and of what the probes find in it."""

@@ -1,0 +1,113 @@
+"""Whole attention patterns: CircuitsVis's interactive view, and the matrix as a heatmap."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sortinterp.models.agent import Episode
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.hooks import probed, probed_agent
+from sortinterp.tasks.inputs import as_batch
+from sortinterp.views.core import theme
+from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels
+from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.view import Drawing, FixedView, View
+from sortinterp.views.patterns import attention_patterns, head_names, is_causal
+
+
+def attention(model: Any, inputs: Any) -> View:
+    """Every head's attention, in CircuitsVis. A batch gets a slider over its inputs.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch.
+
+    Example:
+        >>> view = si.views.attention(si.reference_agent(length=4), [3, 1, 2, 4])
+    """
+    values = as_batch(inputs).values
+    counts = [f"Input {row}: " if len(values) > 1 else "Input: " for row in range(len(values))]
+    captions = [count + spelled(sequence) for count, sequence in zip(counts, values, strict=True)]
+    return _heads_view(probed(model), values, "Attention", "Input", captions)
+
+
+def episode(agent: Any, sequence: Any) -> View:
+    """An agent's attention at each step of sorting one sequence, in CircuitsVis, with a slider over the steps.
+
+    Example:
+        >>> view = si.views.episode(si.reference_agent(length=4), [4, 3, 1, 2])
+    """
+    subject = probed_agent(agent)
+    course = subject.sort(one_sequence(sequence)[0])
+    captions = [_step_caption(course, step) for step in range(len(course.states))]
+    return _heads_view(probed(subject), course.states, "Attention along a sort", "Step", captions)
+
+
+def attention_matrix(model: Any, sequence: Any = None) -> Figure:
+    """Each head's attention on one sequence, as a heatmap. On sorted input, this is the width paper's Figure 5.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        sequence: The input. By default, the start of the model's vocabulary in order.
+
+    Example:
+        >>> figure = si.views.attention_matrix(si.reference_agent(length=6))
+    """
+    subject = probed(model)
+    adapter = subject.adapter
+    values = one_sequence(_in_order(subject) if sequence is None else sequence)
+    (patterns,) = attention_patterns(subject, adapter.encode(values))
+    if is_causal(subject):
+        patterns[(patterns == 0) & ~np.tri(patterns.shape[-1], dtype=bool)] = np.nan
+    labels = token_labels(adapter, values[0])
+    names = head_names(subject) if len(patterns) > 1 else [""]
+    grids = [
+        Grid(pattern, labels, labels, "source item", "destination item", name)
+        for pattern, name in zip(patterns, names, strict=True)
+    ]
+    title = f"Attention on {spelled(values[0])}" if len(labels) <= 16 else "Attention"
+    columns = 2 if subject.network.architecture.n_heads in (2, 4) else 3  # so that each layer starts a row
+    return heatmap(title, grids, "attention weight", subtitle=_reading_note(subject), columns=columns)
+
+
+def _in_order(model: AdaptedModel) -> list[Any]:
+    """The first values of the vocabulary, repeated where it is shorter than the shortest input."""
+    vocab = model.adapter.vocab
+    length = max(model.adapter.min_length, min(model.adapter.max_length, len(vocab), 16))
+    return [vocab[index] for index in sorted(place % len(vocab) for place in range(length))]
+
+
+def _reading_note(model: AdaptedModel) -> str:
+    if not model.adapter.last_only:
+        return "Each row shows where one position looks."
+    if model.network.architecture.n_layers == 1:
+        return "Only the last row affects the output: the agent is read at its last position."
+    return "In the last layer, only the last row affects the output: the agent is read at its last position."
+
+
+def _step_caption(course: Episode, step: int) -> str:
+    state = course.states[step]
+    if step == len(course.actions):
+        outcome = "Sorted." if course.sorted else "Seen before: the agent is in a loop."
+    else:
+        left, right = state[course.actions[step] : course.actions[step] + 2]
+        outcome = f"Swaps {label(left)} and {label(right)}{'' if left > right else ', wrongly'}."
+    return f"Step {step} of {len(course.actions)}: {spelled(state)}. {outcome}"
+
+
+def _heads_view(model: AdaptedModel, sequences: Any, title: str, unit: str, captions: Sequence[str]) -> View:
+    patterns = attention_patterns(model, model.adapter.encode(sequences))
+    frames = [
+        {"caption": caption, "tokens": token_labels(model.adapter, sequence), "attention": pattern.round(5).tolist()}
+        for caption, sequence, pattern in zip(captions, sequences, patterns, strict=True)
+    ]
+    props = {
+        "attentionHeadNames": head_names(model),
+        "maskUpperTri": is_causal(model) and not np.triu(patterns, k=1).any(),  # a hook may have lifted the mask
+        "positiveColor": theme.BLUE,
+        "negativeColor": theme.VERMILION,
+    }
+    data = {"title": title, "note": _reading_note(model), "unit": unit, "frames": frames, "props": props}
+    return FixedView(Drawing("circuitsvis", title, data))

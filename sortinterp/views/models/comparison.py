@@ -1,0 +1,86 @@
+"""The result of `compare` as one figure."""
+
+from typing import Any
+
+import pandas as pd
+
+from sortinterp.probes.agents.scores import share_text
+from sortinterp.probes.comparison import UNUSED, ModelComparison
+from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
+
+_NOT_SHARES = ("wrong", "orientation", "raw_order")
+_SITES = {"resid_pre": "emb", "resid_mid": "A{}", "resid_post": "L{}"}
+_AFTER = "after attention (A) or layer (L)"
+
+
+def comparison(result: ModelComparison) -> Figure:
+    """Two models' scores, the likeness of their heads and layers, and the read-out of a compiled model's variables.
+
+    Args:
+        result: What `sortinterp.compare` returns.
+
+    Example:
+        >>> policy = si.rasp.compile(si.rasp.first_descent(), vocab=range(4), max_length=4)
+        >>> si.views.comparison(si.compare(policy, si.reference_agent(length=4))).save("both.html").name
+        'both.html'
+    """
+    if not isinstance(result, ModelComparison):
+        raise TypeError(
+            f"this view draws what sortinterp.compare returns, but got {type(result).__name__}. Call that first."
+        )
+    a, b = result.names
+    heads = result.attention.assign(row=_heads(result.attention, "a"), column=_heads(result.attention, "b"))
+    used = heads[~heads[["operation_a", "operation_b"]].isin([UNUSED]).any(axis=1)]
+    heads = heads if used.empty else used
+    layers = result.cka.assign(row=_stages(result.cka, "_a"), column=_stages(result.cka, "_b"))
+    grids = [
+        _grid(heads, "similarity", f"layer.head of {b}", f"layer.head of {a}", "Attention in common"),
+        _grid(
+            heads, "shuffled_null", f"layer.head of {b}", f"layer.head of {a}", "Null: the heads on different inputs"
+        ),
+    ]
+    for (source, model), table in result.readout.groupby(["source", "model"], sort=False):
+        table = table.assign(
+            row=table["variable"] + table["measure"].map({"accuracy": "", "r2": " (r²)"}), column=_stages(table)
+        )
+        axes = f"{model}, {_AFTER}", f"variable of {source}"
+        grids += [
+            _grid(table, "score", *axes, "Linear read-out, held out"),
+            _grid(table, "control", *axes, "Null: an untrained model"),
+        ]
+    grids.append(_grid(layers, "cka", f"{b}, {_AFTER}", a, "CKA between layers"))
+    if not result.metrics.empty:
+        shares = result.metrics[~result.metrics["metric"].isin(_NOT_SHARES)]
+        scores = _grid(
+            shares.rename(columns={"metric": "row", "model": "column"}), "value", "model", "metric", "Scores"
+        )
+        values: Any = scores.values
+        grids.append(scores._replace(cells=[[share_text(share) for share in row] for row in values]))
+    subtitle = (
+        f"Same output on {round(result.agreement * result.n_inputs):,} of {result.n_inputs:,} inputs, "
+        f"and at {share_text(result.position_agreement)} of positions."
+    )
+    figure = heatmap(
+        f"{a} and {b}", grids, "likeness or score", subtitle=subtitle, diverging=False, limits=(0, 1), columns=2
+    )
+    # The right column's row labels are long, and need a wider gap than other heatmaps.
+    figure.update_xaxes(domain=[0, 0.39], col=1).update_xaxes(domain=[0.61, 1], col=2)
+    for number, title in enumerate(figure.layout.annotations):
+        title.x = 0.805 if number % 2 else 0.195
+    return figure.update_xaxes(tickfont_size=11).update_yaxes(tickfont_size=11)
+
+
+def _heads(table: pd.DataFrame, side: str) -> list[str]:
+    columns = zip(table[f"layer_{side}"], table[f"head_{side}"], table[f"operation_{side}"], strict=True)
+    return [f"{layer}.{head}" + ("" if pd.isna(name) else f" {name}") for layer, head, name in columns]
+
+
+def _stages(table: pd.DataFrame, side: str = "") -> list[str]:
+    return [_SITES[site].format(layer) for layer, site in zip(table[f"layer{side}"], table[f"site{side}"], strict=True)]
+
+
+def _grid(table: pd.DataFrame, value: str, x: str, y: str, title: str) -> Grid:
+    rows, columns = list(table["row"].unique()), list(table["column"].unique())
+    values = table.pivot(index="row", columns="column", values=value).reindex(index=rows, columns=columns)
+    return Grid(values.to_numpy(float), columns, rows, x, y, title)

@@ -1,0 +1,153 @@
+"""Heatmaps of the probes' tidy tables: patching, the logit lens and logit attribution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sortinterp import checks
+from sortinterp.views.core.arguments import label, position_label, probe_table
+from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
+
+_METRICS = {"kl": "KL divergence from the unaltered run", "logit_diff": "logit difference"}
+_SITES = {
+    "resid_pre": "Residual stream before the layer",
+    "resid_mid": "Residual stream after attention",
+    "resid_post": "Residual stream after the layer",
+    "attn_out": "Attention output",
+    "mlp_out": "MLP output",
+    "q": "Queries",
+    "k": "Keys",
+    "v": "Values",
+    "z": "Mixed values",
+    "attn_scores": "Rows of attention scores",
+    "pattern": "Rows of attention",
+}
+_STAGES = {"resid_pre": "embedding", "resid_mid": "attention {layer}", "resid_post": "layer {layer}"}
+_COMPONENTS = {
+    "embed": "token embedding",
+    "pos_embed": "position embedding",
+    "head": "layer {layer}, head {head}",
+    "attn_bias": "layer {layer}, attention bias",
+    "mlp": "layer {layer}, MLP",
+    "bias": "output bias",
+}
+
+
+def patching(table: pd.DataFrame) -> Figure:
+    """A table from `patch` or `ablate`, by position and layer or head, with a panel for each site.
+
+    Where the table has a row for each pair or input, their mean is drawn.
+
+    Example:
+        >>> table = si.patch(si.reference_agent(length=4), [1, 2, 4, 3], [2, 1, 3, 4], site=["k", "v"])
+        >>> figure = si.views.patching(table)
+    """
+    table = probe_table(table, "sortinterp.patch or sortinterp.ablate", ["site", "layer", "head", "position", "value"])
+    grids = []
+    for site, rows in table.groupby("site", sort=False):
+        by_head = rows["head"].notna().any()
+        values = _pivot(rows.sort_values(["layer", "head", "position"]), ["layer", "head"], "position", "value")
+        names = [f"{layer}.{head:.0f}" if by_head else layer for layer, head in values.index]
+        positions, y = [position_label(int(at)) for at in values.columns], "layer.head" if by_head else "layer"
+        grids.append(Grid(values, positions, names, "position", y, _SITES.get(str(site), str(site))))
+    metric = table.attrs.get("metric", "value of the metric")
+    measure = _METRICS.get(metric, metric.replace("_", " "))
+    diverging = True if metric == "logit_diff" else False if metric == "kl" else None
+    subtitle = "Each cell is a run in which only that activation is replaced."
+    return heatmap("The effect of each activation", grids, measure, subtitle=subtitle, diverging=diverging, columns=2)
+
+
+def logit_lens(table: pd.DataFrame, *, input: int | None = None) -> Figure:
+    """A table from `logit_lens`: what the model would output after each stage.
+
+    With one output position, as for an agent, every output's probability is drawn. With several, each cell names the
+    likeliest output at one position.
+
+    Args:
+        table: The table.
+        input: Which of its inputs to draw; the first unless given.
+
+    Example:
+        >>> figure = si.views.logit_lens(si.logit_lens(si.reference_agent(length=4), [1, 2, 4, 3]))
+    """
+    columns = ["input", "layer", "site", "position", "output", "logit", "probability"]
+    rows, which = _one_input(probe_table(table, "sortinterp.logit_lens", columns), input)
+    rows = rows.assign(row=[_STAGES[site].format(layer=at) for at, site in zip(rows.layer, rows.site, strict=True)])
+    title = f"The logit lens{which}"
+    if rows.probability.isna().all():
+        return heatmap(title, _grid(rows, "position", "logit", "read after", position_label), "numerical output")
+    if rows.position.nunique() == 1:
+        return heatmap(title, _grid(rows, "output", "probability", "read after"), "probability", limits=(0, 1))
+    likeliest = rows.loc[rows.groupby(["row", "position"], sort=False).probability.idxmax()]
+    grid = _grid(likeliest, "position", "probability", "read after", position_label)
+    cells = _pivot(likeliest.assign(output=likeliest.output.map(label)), ["row"], "position", "output", "first")
+    subtitle = "Each cell names the likeliest output, were the model to stop there."
+    return heatmap(title, grid._replace(cells=cells.to_numpy()), "its probability", subtitle=subtitle, limits=(0, 1))
+
+
+def logit_attribution(table: pd.DataFrame, *, input: int | None = None) -> Figure:
+    """A table from `logit_attribution`: what each component adds to the logits, and their total.
+
+    With one output position, as for an agent, every logit is drawn. With several, each column is the logit of the
+    output chosen at one position, less the mean logit there.
+
+    Args:
+        table: The table.
+        input: Which of its inputs to draw; the first unless given.
+
+    Example:
+        >>> figure = si.views.logit_attribution(si.logit_attribution(si.reference_agent(length=4), [1, 2, 4, 3]))
+    """
+    columns = ["input", "component", "layer", "head", "position", "output", "logit"]
+    rows, which = _one_input(probe_table(table, "sortinterp.logit_attribution", columns), input)
+    parts = zip(rows.component, rows.layer, rows["head"], strict=True)
+    rows = rows.assign(row=[_component_name(*part) for part in parts], output=rows.output.map(label))
+    subtitle = "What each component adds directly."
+    if rows.position.nunique() == 1:
+        grid = _grid(rows, "output", "logit", "component")
+    elif rows.output.nunique() == 1:
+        grid = _grid(rows, "position", "logit", "component", position_label)
+    else:
+        grid, subtitle = _chosen_outputs(rows), "What each component adds to the chosen output, above the mean output."
+    values = np.asarray(grid.values)
+    grid = grid._replace(values=np.vstack([values, np.nansum(values, axis=0)]), rows=[*grid.rows, "total"])
+    return heatmap(f"Logit attribution{which}", grid, "added to the logit", subtitle=subtitle, diverging=True)
+
+
+def _component_name(component: str, layer: Any, head: Any) -> str:
+    return _COMPONENTS[component].format(layer=layer, head=head) if component in _COMPONENTS else component
+
+
+def _chosen_outputs(rows: pd.DataFrame) -> Grid:
+    chosen = _pivot(rows, ["position"], "output", "logit", "sum").idxmax(axis=1)
+    centred = rows.assign(logit=rows.logit - rows.groupby(["row", "position"]).logit.transform("mean"))
+    kept = centred[rows.output == rows.position.map(chosen)]
+    grid = _grid(kept, "position", "logit", "component", lambda position: f"{position}: {chosen[position]}")
+    return grid._replace(x="position: chosen output")
+
+
+def _one_input(table: pd.DataFrame, number: int | None) -> tuple[pd.DataFrame, str]:
+    """The rows of one input, and words that name it if there are others."""
+    numbers = table["input"].unique()
+    number = numbers[0] if number is None else checks.whole("input", number)
+    if number not in numbers:
+        raise ValueError(f"the table has no input {number}. Its inputs run from {numbers.min()} to {numbers.max()}.")
+    words = f", for input {number} (one of {len(numbers):,})" if len(numbers) > 1 else ""
+    return table[table["input"] == number].reset_index(drop=True), words
+
+
+def _pivot(table: pd.DataFrame, rows: list[str], column: str, value: str, how: str = "mean") -> pd.DataFrame:
+    """A matrix with rows and columns in order of first appearance. Unlike `pivot_table`, it keeps null labels."""
+    row_codes = table.groupby(rows, sort=False, dropna=False).ngroup().to_numpy()
+    column_codes, header = pd.factorize(table[column], use_na_sentinel=False)
+    matrix = table[value].groupby([row_codes, column_codes]).agg(how).unstack()
+    return pd.DataFrame(matrix.to_numpy(), table.drop_duplicates(rows).set_index(rows).index, header)
+
+
+def _grid(table: pd.DataFrame, column: str, value: str, y: str, name: Callable[[Any], str] = label) -> Grid:
+    """The heatmap of `value` by the table's columns `row` and `column`."""
+    values = _pivot(table, ["row"], column, value)
+    return Grid(values, [name(each) for each in values.columns], list(values.index), column, y)

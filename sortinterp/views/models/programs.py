@@ -1,0 +1,220 @@
+"""The residual stream and MLP activations on one input, grouped and coloured by RASP operation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+
+from sortinterp import checks
+from sortinterp.probes.hooks import as_array, probed, run
+from sortinterp.probes.patching.sites import sites_of
+from sortinterp.rasp.compiled import CompiledModel, compiled_behind
+from sortinterp.views.core import theme
+from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels
+from sortinterp.views.core.figures import Figure, new_panels
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.theme import text
+from sortinterp.views.program_colours import operation_colours
+
+Panels = dict[str, Float[np.ndarray, "unit position"]]
+
+_ROW_HEIGHT, _MOST_HEIGHT, _MOST_COLUMNS = 12, 1100, 5
+_SITE_WORDS = {"resid_mid": "attention", "resid_post": "MLP"}
+
+
+class _Band(NamedTuple):
+    """The rows of one operation: its dimensions or neurons, and a label for each."""
+
+    name: str
+    colour: str
+    units: Sequence[int]
+    labels: list[str]
+
+
+def residual_stream(model: Any, sequence: Any, *, layer: int | None = None) -> Figure:
+    """The residual stream on one input, after the embedding and after each attention and MLP.
+
+    For a compiled model, the dimensions are grouped and coloured by operation, and steps that write nothing are left
+    out. Any other model has each panel scaled to its own largest value.
+
+    Args:
+        model: A compiled model, a sorter, an agent or a `HookedTransformer`.
+        sequence: One input.
+        layer: Show only the stream after this layer.
+
+    Example:
+        >>> compiled = si.rasp.compile(si.rasp.sort(), vocab=range(4), max_length=4)
+        >>> si.views.residual_stream(compiled, [3, 1, 3, 0]).save("stream.html").name
+        'stream.html'
+    """
+    shape, program = probed(model).network.architecture, compiled_behind(model)
+    if shape.n_layers == 0:
+        raise ValueError("this model has no layers. To see its embeddings, use sortinterp.views.embeddings.")
+    stages = {"embedding": "blocks.0.hook_resid_pre"}
+    sites = _SITE_WORDS if "resid_mid" in sites_of(shape) else {"resid_post": "layer"}
+    for number in range(shape.n_layers):
+        stages |= {f"after {words} {number}": f"blocks.{number}.hook_{site}" for site, words in sites.items()}
+    if layer is not None:
+        layer = checks.whole("layer", layer, 0, shape.n_layers - 1)
+        stages = {f"after layer {layer}": f"blocks.{layer}.hook_resid_post"}
+    panels, tokens, subtitle = _read(model, sequence, stages)
+    if program is None:
+        sizes = {name: float(np.abs(values).max()) or 1.0 for name, values in panels.items()}
+        scaled = {f"{name} (max {sizes[name]:.3g})": values / sizes[name] for name, values in panels.items()}
+        return _plain("Residual stream", scaled, tokens, "dimension", "share of the panel's largest size", subtitle)
+    before = [np.zeros(0), *panels.values()]
+    changed = {
+        name: now for (name, now), last in zip(panels.items(), before, strict=False) if not np.array_equal(now, last)
+    }
+    note = "Each operation is shaded up to its own largest value; black is negative."
+    return _banded(
+        "Residual stream by operation", changed, tokens, _dimension_bands(program), "dimension", f"{subtitle} {note}"
+    )
+
+
+def mlp_activations(model: Any, sequence: Any, *, layer: int | None = None) -> Figure:
+    """The activations of one layer's MLP on one input. A compiled model's neurons are grouped by operation.
+
+    Args:
+        model: A compiled model, a sorter, or any other model with MLPs.
+        sequence: One input.
+        layer: The layer; unless given, the first whose MLP is used.
+
+    Example:
+        >>> compiled = si.rasp.compile(si.rasp.sort(), vocab=range(4), max_length=4)
+        >>> si.views.mlp_activations(compiled, [3, 1, 3, 0]).save("neurons.html").name
+        'neurons.html'
+    """
+    shape, program = probed(model).network.architecture, compiled_behind(model)
+    layers = list(range(shape.n_layers if shape.d_mlp else 0))
+    used = layers if program is None else sorted({each.layer or 0 for each in program.operations if each.neurons})
+    if not used:
+        raise ValueError("this model uses no MLP. To see what its attention writes, use views.residual_stream.")
+    layer = used[0] if layer is None else checks.whole("layer", layer, 0, shape.n_layers - 1)
+    if layer not in used:
+        raise ValueError(f"the program leaves the MLP of layer {layer} empty. It uses those of the layers {used}.")
+    panels, tokens, subtitle = _read(model, sequence, {"": f"blocks.{layer}.mlp.hook_post"})
+    title = f"MLP activations in layer {layer}"
+    if program is None:
+        return _plain(title, panels, tokens, "neuron", "activation", subtitle)
+    colours = operation_colours(program.operations)
+    here = sorted(
+        (each for each in program.operations if each.layer == layer and each.neurons), key=lambda each: each.neurons
+    )
+    bands = [_Band(each.name, colours[each.name], each.neurons, list(map(str, each.neurons))) for each in here]
+    return _banded(title, panels, tokens, bands, "neuron", f"{subtitle} Shades are logarithmic.", logarithmic=True)
+
+
+def _read(model: Any, sequence: Any, hooks: dict[str, str]) -> tuple[Panels, list[str], str]:
+    """The activations at the hook points, a label for each token, and a sentence that names the input."""
+    subject, values = probed(model), one_sequence(list(sequence) if isinstance(sequence, str) else sequence)
+    kept = run(subject, subject.adapter.encode(values), hooks.values())[1]
+    panels = {title: as_array(kept[name][0]).T for title, name in hooks.items()}
+    shown = spelled(values[0])
+    return (
+        panels,
+        token_labels(subject.adapter, values[0]),
+        f"Input: {shown if len(shown) <= 40 else shown[:37] + '..'}.",
+    )
+
+
+def _plain(title: str, panels: Panels, tokens: list[str], unit: str, measure: str, subtitle: str) -> Figure:
+    grids = [Grid(values, tokens, range(len(values)), "token", unit, name) for name, values in panels.items()]
+    return heatmap(title, grids, measure, subtitle=subtitle, columns=3)
+
+
+def _dimension_bands(program: CompiledModel) -> list[_Band]:
+    colours, bands = operation_colours(program.operations), []
+    for operation in sorted(
+        program.operations, key=lambda each: (each.layer is not None, each.layer, bool(each.neurons))
+    ):
+        if dimensions := program.dimensions(operation.name):
+            values = [label(program.labels[dimension].value) for dimension in dimensions]
+            bands.append(
+                _Band(
+                    operation.name,
+                    colours[operation.name],
+                    dimensions,
+                    [""] if operation.encoding == "numerical" else values,
+                )
+            )
+    return bands
+
+
+def _banded(
+    title: str,
+    panels: Panels,
+    tokens: list[str],
+    bands: list[_Band],
+    unit: str,
+    subtitle: str,
+    *,
+    logarithmic: bool = False,
+) -> Figure:
+    rows = sum(len(band.units) for band in bands)
+    height = min(max(_ROW_HEIGHT * rows, min(30 * rows, 300), 60), _MOST_HEIGHT)
+    columns = math.ceil(len(panels) / math.ceil(len(panels) / _MOST_COLUMNS))
+    figure, places = new_panels(
+        title, list(panels), "token", unit, subtitle=subtitle, columns=columns, panel_height=height, share_y=True
+    )
+    starts = np.cumsum([0, *(len(band.units) for band in bands)])
+    traces, cells = [], []
+    for band, start in zip(bands, starts, strict=False):
+        values = np.array([each[list(band.units)] for each in panels.values()])
+        shades = np.log1p(np.maximum(values, 0)) if logarithmic else values
+        shades = shades / max(float(np.abs(shades).max()), 1e-6)
+        traces += [
+            _trace(band, int(start), shade, value, tokens, unit) for shade, value in zip(shades, values, strict=True)
+        ]
+        cells += places
+    figure.add_traces(traces, rows=[cell["row"] for cell in cells], cols=[cell["col"] for cell in cells])
+    every = math.ceil(len(tokens) * columns / 70)
+    figure.update_xaxes(
+        tickvals=list(range(0, len(tokens), every)), ticktext=[text(token) for token in tokens[::every]]
+    )
+    figure.update_xaxes(
+        showgrid=False,
+        showline=False,
+        tickfont_size=10,
+        tickangle=-90 if columns > 2 and len(tokens) * columns > 24 else 0,
+    )
+    places_y, names = _row_ticks(bands, starts, every_row=height >= _ROW_HEIGHT * rows)
+    figure.update_yaxes(tickvals=places_y, ticktext=names, tickfont_size=10, range=[rows - 0.5, -0.5])
+    return figure.update_yaxes(showgrid=False, showline=False, ticks="")
+
+
+def _row_ticks(bands: list[_Band], starts: np.ndarray, *, every_row: bool) -> tuple[list[float], list[str]]:
+    """Each operation's name in its colour, and each row's own label where there is room."""
+    places, names = list[float](), list[str]()
+    for band, start in zip(bands, starts.tolist(), strict=False):
+        short = band.name if len(band.name) <= 24 else band.name[:22] + ".."
+        name = f'<span style="color:{band.colour}"><b>{text(short)}</b></span>'
+        if every_row:
+            places += range(start, start + len(band.units))
+            names += [f"{name} {text(band.labels[0])}", *map(text, band.labels[1:])]
+        else:
+            places.append(start + (len(band.units) - 1) / 2)
+            names.append(name)
+    return places, names
+
+
+def _trace(band: _Band, start: int, shades: np.ndarray, values: np.ndarray, tokens: list[str], unit: str) -> go.Heatmap:
+    stands_for = [f", value {text(value)}" if value and unit == "dimension" else "" for value in band.labels]
+    which = [f"{unit} {number}{value}" for number, value in zip(band.units, stands_for, strict=True)]
+    return go.Heatmap(
+        z=shades.round(3),
+        x=np.arange(len(tokens) + 1) - 0.5,
+        y=np.arange(start, start + len(shades) + 1) - 0.5,
+        zmin=-1,
+        zmax=1,
+        colorscale=[[0, theme.INK], [0.5, theme.faded(band.colour, 0.1)], [1, band.colour]],
+        showscale=False,
+        xgap=1,
+        name=text(band.name),
+        customdata=values,
+        hovertext=[[f"{row}<br>token {text(token)}" for token in tokens] for row in which],
+        hovertemplate=f"<b>{text(band.name)}</b><br>%{{hovertext}}<br>activation: %{{customdata:.4~g}}<extra></extra>",
+    )

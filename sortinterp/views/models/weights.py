@@ -1,0 +1,63 @@
+"""One head's QK and OV tables as heatmaps."""
+
+from typing import Any
+
+import pandas as pd
+
+from sortinterp.probes.weights.circuits import Circuits
+from sortinterp.views.core.arguments import label, position_label, probe_result
+from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.heatmaps import Grid, colour_scale, heatmap
+
+_SCORE, _LOGIT = "attention score", "added to the logit"
+
+
+def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
+    """The result of `circuits`, for one head: its QK table above its OV table, each split into token and position.
+
+    Each table is drawn less its mean over the sources, which does not depend on where the head looks.
+
+    Example:
+        >>> figure = si.views.circuits(si.circuits(si.reference_agent(length=6)))
+    """
+    tables = probe_result(tables, "sortinterp.circuits", Circuits)
+    parts, query_parts = tables.qk["part"].unique(), tables.qk["query_part"].unique()
+    qk = [
+        _qk_grid(tables.matrix("qk", part, layer=layer, head=head, query_part=query_part), query_part, part)
+        for query_part in query_parts
+        for part in parts
+    ]
+    ov = [_ov_grid(tables.matrix("ov", part, layer=layer, head=head), part) for part in parts]
+    title = f"Circuits of layer {layer}, head {head}" if len(tables.summary) > 1 else "Circuits"
+    subtitle = "QK is where the head looks, and OV what looking there adds. Both are centred over the sources."
+    figure = heatmap(title, qk + ov, _SCORE, subtitle=subtitle, diverging=True, columns=len(parts))
+
+    # Scores and logits are in different units, so each has a colour scale of its own, beside its panels.
+    for trace in figure.data[len(qk) :]:
+        trace.update(coloraxis="coloraxis2", hovertemplate=trace.hovertemplate.replace(_SCORE, _LOGIT))
+    bottom_row = figure.get_subplot(len(query_parts) + 1, 1).yaxis.domain
+    return figure.update_layout(
+        coloraxis=_scale(qk, _SCORE, top=1, height=bottom_row[1]),
+        coloraxis2=_scale(ov, _LOGIT, top=bottom_row[1], height=bottom_row[1]),
+    )
+
+
+def _scale(grids: list[Grid], measure: str, top: float, height: float) -> dict[str, Any]:
+    scale = colour_scale(grids, measure, diverging=True)
+    scale["colorbar"] |= {"y": top, "len": height, "lenmode": "fraction"}
+    return scale
+
+
+def _names(index: pd.Index, part: str) -> list[str]:
+    return [position_label(each) if part == "position" else label(each) for each in index]
+
+
+def _qk_grid(matrix: pd.DataFrame, query_part: str, part: str) -> Grid:
+    centred = matrix.sub(matrix.mean(axis=1), axis=0)
+    columns, rows = _names(matrix.columns, part), _names(matrix.index, query_part)
+    return Grid(centred, columns, rows, f"source {part}", f"query {query_part}", f"QK: {query_part} to {part}")
+
+
+def _ov_grid(matrix: pd.DataFrame, part: str) -> Grid:
+    columns, rows = _names(matrix.columns, "output"), _names(matrix.index, part)
+    return Grid(matrix - matrix.mean(), columns, rows, "output", f"source {part}", f"OV: {part} to output")

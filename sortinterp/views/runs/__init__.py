@@ -1,0 +1,1 @@
+"""Views of training: one run over time, and many runs against their settings."""

@@ -1,1 +1,0 @@
-"""The studies that `reproduce` runs. Each module named in `workflows.study.STUDIES` declares one, as `STUDY`."""

@@ -1,0 +1,110 @@
+"""Running a study from its declaration: train, measure, judge, draw."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sortinterp import checks
+from sortinterp.files import PathLike, writable_folder
+from sortinterp.papers.files import CLAIMS, environment, read_study, read_tables, write_tables
+from sortinterp.papers.study import STUDY_MARKER, Reproduction, Study, Sweep, study_named
+from sortinterp.papers.workspace import Workspace
+from sortinterp.studies.claims import claims_table
+from sortinterp.sweeps.folder import MARKER, read_marker, write_marker
+from sortinterp.sweeps.sweep import Resources, plan_grids, sweep_grids
+
+
+def reproduce(
+    study: str,
+    out: PathLike,
+    *,
+    quick: bool = False,
+    workers: int | None = None,
+    executor: Any = None,
+    engine: str | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+) -> Reproduction:
+    """Run a study into a folder, and write its tables and an offline report. The same call again resumes it.
+
+    Args:
+        study: `"width"`, `"compiled"` or `"extensions"`.
+        out: The folder.
+        quick: Run a small grid, and mark the claims that it cannot test.
+        workers: As in `sweep`, like the next four.
+        executor: Where the sweeps train. The analyses run here.
+        engine: The PPO engine.
+        device: The device that trains.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The outcome, with `results`, `claims`, the path of the `report`, and the study's other `tables`.
+
+    Example:
+        >>> done = si.reproduce("width", out="runs/paper", quick=True)  # doctest: +SKIP
+        >>> done.claims[["claim", "verdict"]]  # doctest: +SKIP
+    """
+    declared, quick = study_named(study), checks.flag("quick", quick)
+    resources = Resources(workers, executor, engine, device, progress)
+    for each in declared.sweeps(quick).values():
+        plan_grids(each.kind, each.grids, resources)
+    folder = writable_folder(out).absolute()
+    provenance = _begin(folder, study)
+    started, before = time.monotonic(), _work_files(folder)
+    try:
+        text_columns = _measure(declared, folder, quick, resources)
+    finally:
+        if _work_files(folder) != before:  # a call that only redraws says nothing of how the results were made
+            provenance |= environment() | {"seconds": round(provenance["seconds"] + time.monotonic() - started, 1)}
+            provenance["options"] = _options(resources)
+        write_marker(folder / STUDY_MARKER, provenance)
+    command = f"sortinterp reproduce {study} --out runs/{study}{' --quick' * quick}{provenance['options']}"
+    write_marker(folder / STUDY_MARKER, provenance | {"quick": quick, "command": command, "tables": text_columns})
+    done = read_study(folder)
+    declared.page(done).save(done.report)
+    return done
+
+
+def _begin(folder: Path, study: str) -> dict[str, Any]:
+    """Mark the folder as this study's, unfinished, and return what earlier calls recorded."""
+    marker = folder / STUDY_MARKER
+    earlier = read_marker(marker) if marker.exists() else {}
+    if earlier and earlier.get("study") != study:
+        raise ValueError(f"{folder} holds the study {earlier.get('study')!r}. Choose another folder for {study!r}.")
+    for name in () if earlier else (MARKER, "results.csv", f"{CLAIMS}.csv", "report.html"):
+        if (folder / name).exists():
+            raise FileExistsError(f"{folder} has a {name} that this study did not write. Choose another folder.")
+    provenance = {"study": study, **environment(), "seconds": 0.0, "options": ""} | earlier
+    provenance.pop("tables", None)
+    write_marker(marker, provenance)
+    return provenance
+
+
+def _work_files(folder: Path) -> set[Path]:
+    return {*folder.glob("*/*.safetensors"), *folder.glob("jobs/*/*.json")}
+
+
+def _options(resources: Resources) -> str:
+    given = {name: getattr(resources, name) for name in ("workers", "engine", "device")}
+    given["scheduler"] = None if resources.executor is None else "ADDRESS"
+    return "".join(f" --{name} {value}" for name, value in given.items() if value is not None)
+
+
+def _measure(study: Study, folder: Path, quick: bool, resources: Resources) -> dict[str, list[str]]:
+    """Train, and write the tables. The claims come from the tables as written, so that anyone can derive them."""
+    runs = {name: _finished_runs(folder, name, each, resources) for name, each in study.sweeps(quick).items()}
+    text_columns = write_tables(folder, study.tabulate(Workspace(folder, quick, runs, resources)))
+    claims = claims_table(study.claims(read_tables(folder, text_columns)))
+    return text_columns | write_tables(folder, {CLAIMS: claims})
+
+
+def _finished_runs(folder: Path, name: str, declared: Sweep, resources: Resources) -> pd.DataFrame:
+    table = sweep_grids(folder / name, declared.kind, declared.grids, resources)
+    finished = table[table.error.isna()].drop(columns="error").reset_index(drop=True)
+    if finished.empty:
+        raise RuntimeError(f"every run in {folder / name} failed. The first: {table.error[0]}")
+    return finished.assign(path=[f"{name}/{Path(path).name}" for path in finished.path])

@@ -1,0 +1,58 @@
+"""Each claim must be about the right agents. In these made-up tables every group has its own known value."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from sortinterp.papers.width.claims import width_claims
+
+WIDTHS = [2, 4, 6, 8, 16, 24, 32, 64]
+
+
+def made_up_agent(length, steps, width, seed):
+    wide, accurate = width > 16, width >= 6 and (length == 6 or seed < 4)
+    return {
+        **{"length": length, "steps": steps, "d_model": width, "seed": seed},
+        "accuracy": (1.0 if wide else 0.995) if accurate else 0.6 + 0.1 * (steps == 10**7),
+        "sorted_share": 1.0 if wide else 0.5,
+        "order": {6: 0.87, 8: 0.7}[length] - 0.1 * (width < 32) if accurate else 0.57,
+        "top1": {6: 0.76, 8: 0.3}[length] if accurate else 0.2,
+        "top2": 0.94 if accurate else 0.54,
+        "largest_gap": np.nan if wide and accurate else 0.2,
+        **{"order_null": 0.56, "top1_null": 0.4, "top2_null": 0.8, "largest_gap_null": 0.3},
+    }
+
+
+@pytest.fixture(scope="module")
+def judged():
+    cells = [(6, 10**6), (6, 10**7), (8, 2 * 10**6), (8, 10**7)]
+    rows = [made_up_agent(*cell, width, seed) for cell, width, seed in itertools.product(cells, WIDTHS, range(20))]
+    return width_claims(pd.DataFrame(rows))
+
+
+@pytest.mark.parametrize(
+    ("words", "value", "count", "verdict"),
+    [
+        ("perfect accuracy, length 6", 1.0, 120, "Reproduced"),
+        ("perfect accuracy, length 8", 0.2, 120, "Same direction"),
+        ("accuracy, length 6, 1M", (2 * 0.6 + 3 * 0.995 + 3) / 8, 160, "Same direction"),
+        ("accuracy, length 6, 10M", (2 * 0.7 + 3 * 0.995 + 3) / 8, 160, "Reproduced"),
+        ("accuracy, length 8, 2M", (136 * 0.6 + 12 * 0.995 + 12) / 160, 160, "Same direction"),
+        ("accuracy levels off", 6, 160, "Reproduced"),
+        ("order of accurate agents levels off", 32, 120, "Reproduced"),
+        ("top-1 of accurate agents levels off", 6, 120, "Not reproduced"),
+        ("plateau of accurate agents, length 6", 0.87, 80, "Reproduced"),
+        ("plateau of accurate agents, length 8", 0.7, 16, "Same direction"),
+        ("plateau of inaccurate agents", 0.57, 64, "Reproduced"),
+        ("Top-1 of accurate agents, length 6", 0.76, 240, "Reproduced"),
+        ("Top-1 of accurate agents, length 8", 0.3, 48, "Not reproduced"),
+        ("Top-2 of inaccurate agents", 0.54, 272, "Reproduced"),
+        ("Greedy trap", -0.1, 400, "Not reproduced"),
+        ("Failure falls with width", 0.5, 640, "Reproduced"),
+    ],
+)
+def test_a_claim_is_about_the_agents_that_it_names(judged, words, value, count, verdict):
+    (claim,) = (each for each in judged if words in each.claim)
+    assert (claim.ours.value, claim.ours.count, claim.verdict) == (pytest.approx(value), count, verdict)

@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+import sortinterp as si
+from sortinterp.models import storage
+from sortinterp.sweeps import folder as folder_module
+from sortinterp.sweeps.agent_runs import KIND
+from sortinterp.sweeps.folder import SweepFolder
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1" / "sweep"
+GRID = {"length": 3, "d_model": 4, "steps": 2048, "seed": [0, 1], "gamma": [0.99, 0.5]}
+NAME = "length=3-d_model=4-steps=2048-seed=0.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A copy of a folder that the first release wrote, in which nothing may train."""
+    monkeypatch.setattr(KIND, "train", lambda *_: pytest.fail("a run was trained"))
+    return shutil.copytree(FORMAT_1, tmp_path / "sweep")
+
+
+def test_a_folder_of_format_1_is_finished_as_it_is(folder):
+    runs = si.sweep(folder, **GRID)
+    assert runs.error.isna().all()
+    for row in runs.itertuples():
+        scores = si.evaluate(si.load(row.path))
+        assert (scores.accuracy, scores.order, scores.top1) == pytest.approx((row.accuracy, row.order, row.top1))
+
+
+def test_the_table_is_rebuilt_from_the_run_files_alone(folder):
+    expected = pd.read_csv(FORMAT_1 / "results.csv")
+    for name in ("results.csv", "sweep.json"):
+        (folder / name).unlink()
+    SweepFolder.open(folder).write_results()
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[expected.columns], expected)
+    assert expected.error.notna().tolist() == [False] * 4 + [True]
+
+
+def test_each_header_is_read_once_and_no_tensor(folder, monkeypatch):
+    reads = []
+
+    def counted(file, *, tensors):
+        reads.append((file.name, tensors))
+        return storage.read_model_file(file, tensors=tensors)
+
+    monkeypatch.setattr(folder_module, "read_model_file", counted)
+    si.sweep(folder, **GRID)
+    assert sorted(reads) == sorted((file.name, False) for file in folder.glob("*.safetensors"))
+
+
+def test_copies_and_other_models_are_not_counted_as_runs(folder):
+    shutil.copy(folder / NAME, folder / "best.safetensors")
+    si.reference_agent(3).save(folder / "mine.safetensors")
+    (folder / f"._{NAME}").write_bytes(b"what macOS leaves on a memory stick")
+    assert len(SweepFolder.open(folder).table()) == 5
+
+
+def test_a_model_saved_over_a_run_is_not_trusted_and_not_lost(folder):
+    before = si.reference_agent(3).save(folder / NAME).read_bytes()
+    with pytest.raises(FileExistsError, match="Move it away"):
+        si.sweep(folder, **GRID)
+    assert (folder / NAME).read_bytes() == before
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:-9])
+
+
+def make_foreign(file):
+    safetensors.numpy.save_file({"weight": np.zeros(3)}, file)
+
+
+def make_newer(file):
+    file.write_bytes(file.read_bytes().replace(rb"\"format_version\": 1", rb"\"format_version\": 9"))
+
+
+def add_a_setting(file):
+    content = storage.read_model_file(file)
+    content.header["sweep"]["settings"]["dropout"] = 0.1
+    storage.write_model_file(file, content)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(truncate, "truncated"), (make_foreign, "not written by"), (make_newer, "Upgrade"), (add_a_setting, "Upgrade")],
+)
+def test_a_bad_file_is_named_before_any_training(folder, spoil, message):
+    spoil(folder / NAME)
+    with pytest.raises(ValueError, match=f"{NAME}.*{message}"):
+        si.sweep(folder, **GRID | {"seed": 7})
+
+
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [
+        (json.dumps({"format_version": 2, "kind": "agent"}), "format version 2.*Upgrade"),
+        (json.dumps({"format_version": 1, "kind": "sorter"}), "holds sorters.*one kind"),
+        (json.dumps({"format_version": 1, "kind": "dreamer"}), "'dreamer'.*Upgrade"),
+        ('{"format_ver', "sweep.json is damaged"),
+        ("[]", "sweep.json is damaged"),
+    ],
+)
+def test_a_folder_that_does_not_fit_is_refused(folder, marker, message):
+    (folder / "sweep.json").write_text(marker)
+    with pytest.raises(ValueError, match=message):
+        si.sweep(folder, **GRID | {"seed": 7})
+
+
+def test_a_users_own_table_is_never_overwritten(tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    with pytest.raises(FileExistsError, match="no sweep wrote"):
+        si.sweep(tmp_path, **GRID)
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_only_long_abandoned_partial_files_are_removed(folder):
+    for name in (".old.partial", ".in-use.partial"):
+        (folder / name).touch()
+    os.utime(folder / ".old.partial", (0, 0))
+    si.sweep(folder, **GRID)
+    assert [file.name for file in folder.glob(".*.partial")] == [".in-use.partial"]
