@@ -17,8 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.ppo.checkpoint import Checkpoint
-from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.kernel import adam, attention, folding, loss, networks, products, rollout, tabulated
 from sortinterp.training.ppo.kernel.buffers import BLOCK
 from sortinterp.training.ppo.kernel.elementary import shuffle

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.recipes import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
+from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
 
 
 @contextmanager

@@ -25,10 +25,10 @@ from .probes.patching.interventions import intervene as intervene
 from .probes.patching.pairs import make_pairs as make_pairs
 from .probes.patching.patch import ablate as ablate
 from .probes.patching.patch import patch as patch
-from .probes.truncation import low_rank as low_rank
 from .probes.weights.circuits import circuits as circuits
 from .probes.weights.compression import prune as prune
 from .probes.weights.compression import quantize as quantize
+from .probes.weights.low_rank import low_rank as low_rank
 from .proofs.certificates import certify as certify
 from .proofs.repair import repair as repair
 from .rasp.tracr_import import from_tracr as from_tracr

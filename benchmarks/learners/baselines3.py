@@ -7,7 +7,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sortinterp.models.configs import agent_architecture, critic_architecture
 from sortinterp.models.transformer_lens import build_module
-from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.training.ppo.engines import Checkpoint
 from sortinterp.training.ppo.settings import PPOSettings
 
 

@@ -15,9 +15,8 @@ from sortinterp.probes.hooks import probed_agent
 from sortinterp.progress import progress_bar
 from sortinterp.proofs.certificates import Certificate, certify_by, checked_workers, chosen_methods, deadline_after
 from sortinterp.proofs.search import Examiner, climb
-from sortinterp.tasks.hard_inputs import mixed_inputs
-from sortinterp.training.imitation import MAX_STEPS, stage_generator, stage_seed, trainable_architecture
-from sortinterp.training.imitator import Imitator
+from sortinterp.tasks.permutations import mixed_inputs
+from sortinterp.training.imitation import MAX_STEPS, Imitator, stage_generator, stage_seed, trainable_architecture
 
 _ROUND_STEPS = 100  # between two searches
 _HALF_BATCH = 128  # a batch is half hard inputs, and half fresh ones, so that the rest is not forgotten

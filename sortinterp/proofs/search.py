@@ -13,8 +13,7 @@ from jaxtyping import Float, Int
 from sortinterp.models.agent import Policy
 from sortinterp.probes.agents.observations import inputs_last, is_correct
 from sortinterp.probes.hooks import checked_logits
-from sortinterp.tasks.hard_inputs import mixed_inputs
-from sortinterp.tasks.permutations import descents, is_sorted
+from sortinterp.tasks.permutations import descents, is_sorted, mixed_inputs
 
 _TRIES = 16  # the moves that each input tries in one round
 _DRAWS = 2**14

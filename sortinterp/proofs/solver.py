@@ -10,9 +10,8 @@ import numpy as np
 
 from sortinterp.cores import available_cores
 from sortinterp.models.folding import Folded
-from sortinterp.probes.cases import Case, first_cases, split
 from sortinterp.progress import progress_bar
-from sortinterp.proofs.milp import Outcome, solve
+from sortinterp.proofs.milp import Case, Outcome, first_cases, solve, split
 from sortinterp.proofs.search import Examiner
 
 _LONGEST_SOLVE = 10.0  # seconds; a solve cannot be interrupted, so this is how long a thread can outlive Ctrl-C

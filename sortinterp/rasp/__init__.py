@@ -5,11 +5,21 @@ from sortinterp.rasp.compiler.passes import compile
 from sortinterp.rasp.compiler.plan import CompileError
 from sortinterp.rasp.interpreter import evaluate, trace
 from sortinterp.rasp.language import (
+    Aggregate,
+    Comparison,
+    ConstantSelector,
     ConstantSOp,
     Full,
     LinearSequenceMap,
     Map,
+    Predicate,
     RASPExpr,
+    Select,
+    Selector,
+    SelectorAnd,
+    SelectorNot,
+    SelectorOr,
+    SelectorWidth,
     SequenceMap,
     SOp,
     Value,
@@ -17,27 +27,15 @@ from sortinterp.rasp.language import (
     indices,
     is_categorical,
     is_numerical,
+    length,
     numerical,
+    selector_and,
+    selector_not,
+    selector_or,
     sop_not,
     tokens,
 )
 from sortinterp.rasp.library import first_descent, frac_prevs, histogram, largest_descent, reverse, sort, sort_unique
-from sortinterp.rasp.selectors import (
-    Aggregate,
-    Comparison,
-    ConstantSelector,
-    Predicate,
-    Select,
-    Selector,
-    SelectorAnd,
-    SelectorNot,
-    SelectorOr,
-    SelectorWidth,
-    length,
-    selector_and,
-    selector_not,
-    selector_or,
-)
 
 __all__ = [
     "Aggregate",

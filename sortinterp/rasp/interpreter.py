@@ -8,8 +8,22 @@ from jaxtyping import Bool, Int
 
 from sortinterp import checks
 from sortinterp.rasp.graph import Names, walk
-from sortinterp.rasp.language import Indices, Map, RASPExpr, SequenceMap, SOp, Tokens, Value, checked
-from sortinterp.rasp.selectors import Aggregate, Select, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
+from sortinterp.rasp.language import (
+    Aggregate,
+    Indices,
+    Map,
+    RASPExpr,
+    Select,
+    SelectorAnd,
+    SelectorNot,
+    SelectorOr,
+    SelectorWidth,
+    SequenceMap,
+    SOp,
+    Tokens,
+    Value,
+    checked,
+)
 from sortinterp.rasp.values import ROUNDING, apply, as_numbers, plain, tidy
 from sortinterp.tasks.inputs import as_batch
 

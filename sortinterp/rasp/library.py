@@ -1,7 +1,16 @@
 """Programs that come ready made."""
 
-from sortinterp.rasp.language import SOp, indices, numerical, tokens
-from sortinterp.rasp.selectors import Aggregate, Comparison, Select, Selector, SelectorWidth
+from sortinterp.rasp.language import (
+    Aggregate,
+    Comparison,
+    Select,
+    Selector,
+    SelectorWidth,
+    SOp,
+    indices,
+    numerical,
+    tokens,
+)
 
 
 def _where(sop: SOp, value: int) -> Selector:

@@ -17,7 +17,7 @@ from sortinterp.files import PARTIAL_SUFFIX, PathLike, as_path, writable_folder,
 from sortinterp.models.storage import SUFFIX, damage_reported, read_model_file
 from sortinterp.sweeps.grid import Planned, run_name
 from sortinterp.sweeps.kinds import KINDS, RunKind, run_kind
-from sortinterp.sweeps.outcomes import RECORD_KEY, Outcome
+from sortinterp.sweeps.workers import RECORD_KEY, Outcome
 from sortinterp.version import __version__
 
 FOLDER_FORMAT = 1

@@ -22,7 +22,7 @@ from sortinterp.sweeps import workers as parallel
 from sortinterp.sweeps.folder import SweepFolder
 from sortinterp.sweeps.grid import Planned, plan_grid
 from sortinterp.sweeps.kinds import run_kind
-from sortinterp.sweeps.outcomes import Outcome, train_group
+from sortinterp.sweeps.workers import Outcome, train_group
 
 _RESULTS_EVERY_SECONDS = 10.0
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.folding import architecture_obstacle
+from sortinterp.models.network import Network, Weights, check_finite
+from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
-from sortinterp.tasks.hard_inputs import mixed_inputs
+from sortinterp.tasks.permutations import descents, mixed_inputs
 from sortinterp.training.devices import checked_device
-from sortinterp.training.imitator import Imitator
 from sortinterp.training.ppo.runs import (
+    TrainingDiverged,
     architecture_to_train,
     check_agent_architecture,
     checked_snapshots,
@@ -122,3 +126,184 @@ def _batches(
     while True:
         drawn = mixed_inputs(generator, size * max(1, _DRAWN_AT_ONCE // size), length, nearly_sorted)
         yield from drawn.reshape(-1, size, length)
+
+
+_BETAS = (0.9, 0.99)
+_EPSILON = 1e-8
+_MAX_GRAD_NORM = 1.0
+
+
+def imitation_loss(
+    logits: Float[np.ndarray, "swap batch"], right: Bool[np.ndarray, "swap batch"]
+) -> tuple[float, Float[np.ndarray, "swap batch"]]:
+    """The mean of -log(the total probability of the right swaps), and its gradient. No right swap is preferred."""
+    log_total, policy = _normalised(logits)
+    log_right, target = _normalised(np.where(right, logits, -np.inf))
+    return float((log_total - log_right).mean()), (policy - target) / logits.shape[1]
+
+
+def _normalised(
+    logits: Float[np.ndarray, "swap batch"],
+) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "swap batch"]]:
+    top = logits.max(axis=0)
+    weights = np.exp(np.maximum(logits - top, LEAST_EXPONENT))
+    total = weights.sum(axis=0)
+    return top + np.log(total), weights / total
+
+
+class Imitator:
+    """Adam on a copy of an agent's weights, which lie in one flat vector."""
+
+    def __init__(self, start: Agent, device: str = "cpu") -> None:
+        self._start, self._device, self._architecture = start, device, start.network.architecture
+        weights = start.network.weights()
+        check_finite(weights)
+        self._flat = np.concatenate([array.ravel() for array in weights.values()], dtype=np.float32)
+        parts = np.split(self._flat, np.cumsum([array.size for array in weights.values()])[:-1])
+        self._weights = {name: part.reshape(weights[name].shape) for name, part in zip(weights, parts, strict=True)}
+        self._mean, self._square = np.zeros((2, len(self._flat)), np.float32)
+        self._is_folded = device == "cpu" and architecture_obstacle(self._architecture) is None
+        self._forward = (
+            folded_forward if self._is_folded else autograd_forward(self._architecture, self._weights, device)
+        )
+        self.steps = 0
+
+    def update(self, tokens: Int[np.ndarray, "batch length"], learning_rate: float) -> tuple[float, float]:
+        """Take one step on unsorted permutations. Returns the loss and the accuracy on them before it."""
+        right = np.ascontiguousarray(descents(tokens).T)
+        with np.errstate(all="ignore"):  # divergence is reported below
+            logits, backward = self._forward(self._weights, tokens)
+            loss, d_logits = imitation_loss(logits, right)
+            self._adam(np.concatenate([each.ravel() for each in backward(d_logits).values()]), learning_rate)
+        if not (math.isfinite(loss) and np.isfinite(self._flat).all()):
+            raise TrainingDiverged(
+                f"training diverged by step {self.steps:,}: the weights or gradients are no longer finite. "
+                f"Lower learning_rate (it is {learning_rate:g})."
+            )
+        return loss, float(right[logits.argmax(axis=0), np.arange(len(tokens))].mean())
+
+    def _adam(self, gradient: Float[np.ndarray, " weights"], learning_rate: float) -> None:
+        self.steps += 1
+        first, second = _BETAS
+        gradient *= _MAX_GRAD_NORM / max(float(np.linalg.norm(gradient)), _MAX_GRAD_NORM)
+        self._mean += (1 - first) * (gradient - self._mean)
+        self._square += (1 - second) * (gradient * gradient - self._square)
+        size = np.sqrt(self._square / (1 - second**self.steps)) + _EPSILON
+        self._flat -= learning_rate / (1 - first**self.steps) * self._mean / size
+
+    def network(self) -> Network:
+        """A copy of the weights as they are now."""
+        return Network(self._architecture, {name: array.copy() for name, array in self._weights.items()})
+
+    def agent(self, method: str, seed: int, settings: dict[str, Any], history: dict[str, np.ndarray]) -> Agent:
+        """The result. Its settings lie under the method's name, so that PPO never takes them for its own."""
+        earlier, critic = self._start.training, self._start.critic_network
+        training = Training(
+            methods=(*earlier.methods, method),
+            steps=self.steps,
+            seed=seed,
+            settings=earlier.settings | {method: settings | {"earlier_steps": earlier.steps}},
+            engine="numpy" if self._is_folded else "torch",
+            device=self._device,
+            history=history,
+        )
+        return Agent(self.network(), training=training, critic=critic and critic.copy())
+
+
+Backward = Callable[[Float[np.ndarray, "swap batch"]], Weights]
+"""Takes the gradient of a loss by the logits, and returns its gradient by each weight."""
+
+Forward = Callable[[Weights, Int[np.ndarray, "batch length"]], tuple[Float[np.ndarray, "swap batch"], Backward]]
+
+LEAST_EXPONENT = -40.0  # what lies below adds nothing in float32, and would make slow denormal numbers
+
+
+def folded_forward(
+    weights: Weights, tokens: Int[np.ndarray, "batch length"]
+) -> tuple[Float[np.ndarray, "swap batch"], Backward]:
+    """The pass of `models.folding`, with samples on the last axis so that every loop is long."""
+    w = {name.rpartition(".")[2]: array for name, array in weights.items()}
+    (batch, length), heads, scale = tokens.shape, len(w["W_Q"]), 1 / math.sqrt(w["W_Q"].shape[-1])
+    sources, last = np.vstack([w["W_E"], w["W_pos"]]), w["W_E"] + w["W_pos"][-1]
+    queries, keys = (last @ w["W_Q"] + w["b_Q"][:, None]) * scale, sources @ w["W_K"]
+    values, readout = sources @ w["W_V"], w["W_O"] @ w["W_U"]
+    values[:, length:] += w["b_V"][:, None]  # attention to the positions sums to one
+    ov = (values @ readout).reshape(-1, length - 1)
+    direct = (last + w["b_O"]) @ w["W_U"] + w["b_U"]
+
+    is_last = (tokens[:, -1] == np.arange(length)[:, None]).astype(sources.dtype)
+    cells = tokens.T * batch + np.arange(batch)  # where the token at each position lies in a [token, sample] array
+
+    def by_position(by_source: Float[np.ndarray, "head source batch"]) -> Float[np.ndarray, "head length batch"]:
+        return by_source.reshape(heads, -1).take(cells, axis=1) + by_source[:, length:]
+
+    def by_source(rows: Float[np.ndarray, "head length batch"]) -> Float[np.ndarray, "head source batch"]:
+        spread = np.concatenate([rows, rows], axis=1)
+        for head in range(heads):
+            spread[head].reshape(-1)[cells] = rows[head]
+        return spread
+
+    scores = by_position(keys @ queries.mT @ is_last)
+    pattern = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), LEAST_EXPONENT))
+    pattern /= pattern.sum(axis=1, keepdims=True)
+    attended = by_source(pattern).reshape(-1, batch)
+
+    def backward(d_logits: Float[np.ndarray, "swap batch"]) -> Weights:
+        d_pattern = by_position((ov @ d_logits).reshape(heads, -1, batch))
+        d_scores = pattern * (d_pattern - (pattern * d_pattern).sum(axis=1, keepdims=True))
+        d_qk, d_direct = by_source(d_scores) @ is_last.T, is_last @ d_logits.T
+        d_ov = (attended @ d_logits.T).reshape(heads, 2 * length, -1)
+        d_queries, d_keys = d_qk.mT @ keys * scale, d_qk @ queries
+        d_values, d_readout, d_residual = d_ov @ readout.mT, values.mT @ d_ov, d_direct @ w["W_U"].T
+        d_last = d_residual + (d_queries @ w["W_Q"].mT).sum(axis=0)
+        d_sources = (d_keys @ w["W_K"].mT + d_values @ w["W_V"].mT).sum(axis=0)
+        d_sources[-1] += d_last.sum(axis=0)
+        gradients = {
+            "W_E": d_sources[:length] + d_last,
+            "W_pos": d_sources[length:],
+            "W_Q": last.T @ d_queries,
+            "b_Q": d_queries.sum(axis=1),
+            "W_K": sources.T @ d_keys,
+            "b_K": np.zeros_like(w["b_K"]),
+            "W_V": sources.T @ d_values,
+            "b_V": d_values[:, length:].sum(axis=1),
+            "W_O": d_readout @ w["W_U"].T,
+            "b_O": d_residual.sum(axis=0),
+            "W_U": (last + w["b_O"]).T @ d_direct + (w["W_O"].mT @ d_readout).sum(axis=0),
+            "b_U": d_direct.sum(axis=0),
+        }
+        return {name: gradients[name.rpartition(".")[2]] for name in weights}
+
+    return ov.T @ attended + direct.T @ is_last, backward
+
+
+def autograd_forward(architecture: Architecture, start: Weights, device: str) -> Forward:
+    """The same for any architecture, on any torch device."""
+    import torch
+
+    from sortinterp.models.stacked import forward_for
+
+    network = Network(architecture, start)
+    with torch.inference_mode(False):
+        run = forward_for(network)
+        if network.is_built:
+            torch.nn.Module.to(network.module, device)
+            network.module.cfg.device = device
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def forward(
+        weights: Weights, tokens: Int[np.ndarray, "batch length"]
+    ) -> tuple[Float[np.ndarray, "swap batch"], Backward]:
+        leaves = {name: torch.tensor(array[None], device=device, requires_grad=True) for name, array in weights.items()}
+        logits = run(leaves, torch.tensor(tokens, device=device)).logits[0, :, -1].T
+
+        @torch.inference_mode(False)
+        def backward(d_logits: Float[np.ndarray, "swap batch"]) -> Weights:
+            seed = torch.tensor(d_logits, device=device)
+            gradients = torch.autograd.grad(logits, list(leaves.values()), seed, materialize_grads=True)
+            return {name: each[0].detach().cpu().numpy() for name, each in zip(leaves, gradients, strict=True)}
+
+        return logits.detach().cpu().numpy(), backward
+
+    return forward

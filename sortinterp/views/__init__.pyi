@@ -1,11 +1,10 @@
 from .core.figures import Figure as Figure
 from .core.view import View as View
-from .embedding_views import embeddings as embeddings
-from .head_maps import ablate_heads as ablate_heads
 from .models.attention import attention as attention
 from .models.attention import attention_matrix as attention_matrix
 from .models.attention import episode as episode
 from .models.comparison import comparison as comparison
+from .models.effects import ablate_heads as ablate_heads
 from .models.effects import logit_attribution as logit_attribution
 from .models.effects import logit_lens as logit_lens
 from .models.effects import patching as patching
@@ -19,12 +18,13 @@ from .models.llc import llc_traces as llc_traces
 from .models.observations import attention_by_token as attention_by_token
 from .models.observations import last_row as last_row
 from .models.programs import mlp_activations as mlp_activations
+from .models.programs import program_graph as program_graph
 from .models.programs import residual_stream as residual_stream
 from .models.sorters import attention_entropy as attention_entropy
 from .models.sorters import benchmarks as benchmarks
 from .models.sorters import low_rank as low_rank
 from .models.weights import circuits as circuits
-from .program_diagram import program_graph as program_graph
+from .models.weights import embeddings as embeddings
 from .runs.sweeps import curve as curve
 from .runs.training import snapshots as snapshots
 from .runs.training import training_curve as training_curve

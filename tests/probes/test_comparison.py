@@ -6,7 +6,7 @@ from sortinterp import rasp
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes import comparison_measures as measures
+from sortinterp.probes import similarity as measures
 from tests.helpers import random_agent, random_network
 
 

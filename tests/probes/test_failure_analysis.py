@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sortinterp as si
-from sortinterp.probes.loops import find_loops
+from sortinterp.probes.agents.failures import find_loops
 from tests.helpers import outside_agent, random_agent
 from tests.probes.zoo import agent_with_bos, unfoldable
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.probes.logistic import held_out_accuracy
+from sortinterp.probes.activations.linear import held_out_accuracy
 from tests.probes.zoo import ZOO, close
 
 

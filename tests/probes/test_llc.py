@@ -8,8 +8,7 @@ import torch
 
 import sortinterp as si
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
-from sortinterp.probes.llc.sampler import BATCHES, stream_seed
-from sortinterp.probes.llc_losses import task_objective
+from sortinterp.probes.llc.sampler import BATCHES, stream_seed, task_objective
 from sortinterp.tasks.permutations import random_unsorted
 from tests.helpers import random_agent
 from tests.sorter_helpers import TINY, random_sorter, trained_sorter

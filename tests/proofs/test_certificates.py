@@ -16,7 +16,7 @@ from sortinterp.models.network import Network
 from sortinterp.probes.agents.observations import is_correct
 from sortinterp.proofs import milp as programmes
 from sortinterp.proofs import solver as proving
-from sortinterp.training.recipes import LONG_SEQUENCES
+from sortinterp.training.ppo.settings import LONG_SEQUENCES
 from tests.helpers import OUTSIDE_AGENTS, outside_agent, random_agent
 
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.models.folding import fold
-from sortinterp.probes.cases import first_cases, split
-from sortinterp.proofs.milp import Outcome, solve
+from sortinterp.proofs.milp import Outcome, first_cases, solve, split
 from tests.helpers import random_agent
 
 SCALES = st.sampled_from([0, 0.3, 1, 4, 30])

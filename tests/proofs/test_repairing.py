@@ -4,7 +4,7 @@ import pytest
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.proofs.repair import UnprovedWarning
-from sortinterp.training.recipes import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
+from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
 from tests.helpers import outside_agent, random_agent
 
 INPUTS = si.permutations(6)

@@ -11,7 +11,7 @@ import sortinterp as si
 from sortinterp import rasp
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.storage import write_model_file
-from sortinterp.rasp.forward import forward
+from sortinterp.rasp.compiled import forward
 from tests.helpers import random_network
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1" / "compiled_sort.safetensors"

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sortinterp.tasks.hard_inputs import mixed_inputs, nearly_sorted
-from sortinterp.tasks.permutations import descents, is_sorted
+from sortinterp.tasks.permutations import descents, is_sorted, mixed_inputs, nearly_sorted
 
 
 @given(st.integers(2, 64), st.integers(0, 40), st.sampled_from([0, 0.5, 1]), st.integers(0, 1000))

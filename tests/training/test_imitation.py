@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.tasks.permutations import descents
-from sortinterp.training.imitation_gradients import autograd_forward, folded_forward
-from sortinterp.training.imitator import Imitator, imitation_loss
+from sortinterp.training.imitation import Imitator, autograd_forward, folded_forward, imitation_loss
 from sortinterp.training.ppo.runs import initial_agent
 from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent

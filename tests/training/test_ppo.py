@@ -13,7 +13,7 @@ from scipy import stats
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo import streams
-from sortinterp.training.ppo.checkpoint import initial_weights
+from sortinterp.training.ppo.engines import initial_weights
 from sortinterp.training.ppo.runs import NeverSortedWarning
 
 SMALL = agent_architecture(4, 8)

@@ -9,7 +9,7 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.views.core.pages import Page
-from sortinterp.views.embedding_views import principal_plane
+from sortinterp.views.models.weights import principal_plane
 from tests.helpers import outside_agent, random_agent, random_network
 
 WORDS = ("</script><b>", "b", "c")

@@ -19,7 +19,7 @@ from sortinterp.probes.activations.sparsity import residual_sparsity
 from sortinterp.probes.llc.estimate import estimate_llc
 from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.sorter_scores import evaluate_sorter
-from sortinterp.probes.truncation import low_rank
+from sortinterp.probes.weights.low_rank import low_rank
 from sortinterp.workflows.loading import load
 
 SWEEP = "sorters"

@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from sortinterp.papers.width.claims import ACCURATE
-from sortinterp.training.ppo.settings import PPOSettings
-from sortinterp.training.recipes import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
+from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES, PPOSettings
 
 SEEDS = range(10)  # the recipe was chosen on other seeds
 

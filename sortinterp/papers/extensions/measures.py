@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,10 @@ from scipy.linalg import block_diag
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold
 from sortinterp.models.network import Network
+from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS
-from sortinterp.papers.extensions.design import LEVELS, WATCHED_UPDATES
+from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, where
+from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.probes.agents.causal import causal_tests
 from sortinterp.probes.agents.heads import ablate_heads
 from sortinterp.probes.evaluation import evaluate
@@ -23,6 +26,7 @@ from sortinterp.probes.weights.compression import prune, quantize
 from sortinterp.proofs.certificates import certify
 from sortinterp.tasks.permutations import descents, permutations
 from sortinterp.training.ppo.runs import initial_agent
+from sortinterp.workflows.loading import load
 
 Row = dict[str, Any]
 SAMPLES = 4096  # the inputs of the causal tests and ablations
@@ -140,3 +144,40 @@ def compression(agent: Agent) -> list[Row]:
             after = evaluate(prune(agent, level) if method == "prune" else quantize(agent, int(level)))
             rows.append({"method": method, "level": level, "accuracy": after.accuracy, "order": after.order} | fixed)
     return rows
+
+
+def chosen_agents(done: Reproduction) -> list[Pretrained]:
+    """The most accurate agent of each cell, with the lowest seed among equals."""
+    recipe, taught = (
+        where(done.results, sweep="recipe", d_model=WIDTH),
+        where(done.tables["teachers"], teacher="imitation"),
+    )
+    cells = {
+        **{f"length{n}": (f"length {n}, by PPO alone", where(recipe, length=n)) for n in design.LENGTHS[1:]},
+        "two-heads": (f"length {LENGTH} with two heads, by PPO alone", where(recipe, n_heads=2)),
+        "imitation": (f"length {LENGTH}, by imitation", where(taught, n_layers=1)),
+        "two-layers": (f"length {LENGTH} with two layers, by imitation", where(taught, n_layers=2)),
+    }
+    trained = [
+        _pretrained(done, name, f"The most accurate of {len(cell)} agents of {words}", design.most_accurate(cell))
+        for name, (words, cell) in cells.items()
+        if len(cell)
+    ]
+    repairs = done.tables["repairs"]
+    return trained + [_repaired(done, row) for _, row in repairs[repairs.proved & (repairs.length > LENGTH)].iterrows()]
+
+
+def _repaired(done: Reproduction, row: Any) -> Pretrained:
+    name, inputs = f"agent-length{row.length}", math.factorial(row.length) - 1
+    description = f"{name} after repair, so no PPO result: proved right on all {inputs:,} unsorted inputs"
+    return Pretrained(f"{name}-repaired", description, load(done.folder / row.path))
+
+
+def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
+    inputs = f"all {row.n_inputs:,} inputs" if row.exhaustive else f"{row.n_inputs:,} sampled inputs"
+    description = (
+        f"{rule}: d_model {WIDTH}, seed {row.seed}; {row.wrong:,} wrong of {inputs}, order {row.order:.2f}, "
+        f"top-1 {row.top1:.2f}"
+    )
+    run = row.path if (done.results.path == row.path).any() else None
+    return Pretrained(f"agent-{name}", description, load(done.folder / row.path), run)

@@ -13,8 +13,8 @@ from sortinterp.models.configs import agent_architecture
 from sortinterp.papers.extensions import design, measures
 from sortinterp.papers.extensions.claims import extensions_answers
 from sortinterp.papers.extensions.design import LENGTH, WIDTH, accurate, recipe_agents, where
+from sortinterp.papers.extensions.measures import chosen_agents
 from sortinterp.papers.extensions.page import extensions_page
-from sortinterp.papers.extensions.pretrained import chosen_agents
 from sortinterp.papers.study import Study, Sweep
 from sortinterp.papers.workspace import Workspace
 from sortinterp.probes.evaluation import evaluate

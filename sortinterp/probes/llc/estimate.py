@@ -86,7 +86,7 @@ def estimate_llc(
 def _objective(model: Any, loss: Any, batch_size: int | None, seed: int) -> AbstractContextManager[Objective]:
     import torch
 
-    from sortinterp.probes.llc_losses import module_objective, task_objective
+    from sortinterp.probes.llc.sampler import module_objective, task_objective
 
     if not isinstance(model, AdaptedModel | torch.nn.Module):
         raise TypeError(f"expected a sorter, an agent or a torch module, but got {type(model).__name__}.")

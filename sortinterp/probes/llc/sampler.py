@@ -1,15 +1,21 @@
 """Stochastic gradient Langevin dynamics around a model's weights. Importing this module imports torch."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from sortinterp.models.agent import Agent
+from sortinterp.models.sorter import Sorter
+from sortinterp.models.stacked import Layout, forward_for
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
+from sortinterp.tasks.permutations import random_unsorted
+from sortinterp.training.sorters.trainer import POSITIONS, sorting_loss
 
 NOISE, BATCHES = range(2)  # the purposes that an estimate draws random numbers for
 _CHECK_EVERY = 50  # looking for a divergence makes the host wait for the device
@@ -69,3 +75,107 @@ def _gradient(losses: Float[Tensor, " chain"], weights: Float[Tensor, "chain wei
             "module, and with no detach() or torch.no_grad()."
         )
     return gradient
+
+
+SORTER_LOSS = "cross-entropy against the sorted input, without any L1 penalty"
+AGENT_LOSS = "-log of the total probability of the correct swaps, on uniform unsorted permutations"
+
+
+def swap_loss(
+    logits: Float[Tensor, "copies batch 1 swap"], ranks: Int[Tensor, "batch length"]
+) -> Float[Tensor, " copies"]:
+    """The mean of -log P(the chosen pair is out of order)."""
+    correct = logits.masked_fill((ranks[:, :-1] < ranks[:, 1:])[:, None], -math.inf)
+    return (logits.logsumexp(dim=-1) - correct.logsumexp(dim=-1)).mean(dim=(1, 2))
+
+
+def task_objective(model: Sorter | Agent, batch_size: int, seed: int) -> Objective:
+    """The model's loss on fresh batches of its task, which all chains and the baseline share."""
+    network, adapter = model.network, model.adapter
+    device = model.model.W_E.device if network.is_built else torch.device("cpu")
+    weights = {name: torch.from_numpy(array).to(device) for name, array in sorted(network.weights().items())}
+    fixed = {POSITIONS: weights.pop(POSITIONS)} if model.training.settings.get("one_hot_positions") else {}
+    layout, forward = Layout(weights), forward_for(network)
+    origin, generator = layout.flatten(weights), np.random.default_rng(stream_seed(seed, BATCHES))
+    criterion = sorting_loss if isinstance(model, Sorter) else swap_loss
+
+    def loss_at(flat: Float[Tensor, "copies weights"], tokens: Tensor, ranks: Tensor) -> Float[Tensor, " copies"]:
+        stack = layout.split(flat) | {name: each.expand(len(flat), -1, -1) for name, each in fixed.items()}
+        return criterion(adapter.outputs(forward(stack, tokens).logits) / adapter.temperature, ranks)
+
+    def losses(flat: Float[Tensor, "chain weights"]) -> tuple[Tensor, Tensor]:
+        if isinstance(model, Sorter):
+            ranks = model.task.sample(generator, batch_size)
+        else:
+            ranks = random_unsorted(generator, batch_size, model.length)
+        batch = [torch.from_numpy(array).to(device) for array in (adapter.tokens(ranks), ranks)]
+        with torch.no_grad():
+            baseline = loss_at(origin[None], *batch)[0]
+        return loss_at(flat, *batch), baseline
+
+    return Objective(origin, losses, SORTER_LOSS if isinstance(model, Sorter) else AGENT_LOSS)
+
+
+class _WithLoss(torch.nn.Module):
+    """A module whose output is the user's loss, so that `functional_call` can lend it other weights."""
+
+    def __init__(self, module: torch.nn.Module, loss: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.module, self._loss = module, [loss]  # in a list, so that a loss that is a module is not sampled too
+
+    def forward(self) -> Float[Tensor, ""]:
+        value = self._loss[0](self.module)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"loss(module) must return a tensor that holds one number, but returned {found}.")
+        return value.reshape(())
+
+
+class ModuleLosses:
+    """The user's loss for every chain and for the model itself, from one call wherever `vmap` allows.
+
+    With one call, all of them see the same minibatch, however the loss draws it.
+    """
+
+    def __init__(self, module: torch.nn.Module, loss: Callable[[Any], Any]) -> None:
+        self._wrapper = _WithLoss(module, loss)
+        self._sampled = {name: each for name, each in self._wrapper.named_parameters() if each.requires_grad}
+        if not self._sampled:
+            raise ValueError("the module has no parameter to sample. Call requires_grad_() on those that count.")
+        self._layout, self._batched = Layout(self._sampled), True
+        flat = self._layout.flatten(self._sampled)
+        self.origin = flat.float() if flat.element_size() < 4 else flat  # half precision would round the steps away
+        self._buffers = {name: each.clone() for name, each in self._wrapper.named_buffers()}  # a loss may update them
+
+    def _loss_at(self, flat: Float[Tensor, " weights"]) -> Float[Tensor, ""]:
+        weights = {name: part.to(self._sampled[name].dtype) for name, part in self._layout.split(flat).items()}
+        return torch.func.functional_call(self._wrapper, weights | self._buffers, ())
+
+    def __call__(self, flat: Float[Tensor, "chain weights"]) -> tuple[Tensor, Tensor]:
+        if self._batched:
+            try:
+                values = torch.vmap(self._loss_at, randomness="same")(torch.cat([flat, self.origin[None]]))
+                return values[:-1], values[-1].detach()
+            except RuntimeError:  # such as from .item() or batch norm; a fault of the loss itself comes again below
+                self._batched = False
+        chains = []
+        for row in flat:
+            with _forked(flat.device):  # so that each call draws the same batch from torch's generator
+                chains.append(self._loss_at(row))
+        return torch.stack(chains), self._loss_at(self.origin).detach()
+
+
+def _forked(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+@contextmanager
+def module_objective(module: torch.nn.Module, loss: Callable[[Any], Any], seed: int) -> Iterator[Objective]:
+    """The user's loss. In the block torch's global generator follows `seed`, and afterwards it is as it was."""
+    losses = ModuleLosses(module, loss)
+    device = losses.origin.device
+    with _forked(device):
+        torch.default_generator.manual_seed(stream_seed(seed, BATCHES))
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(stream_seed(seed, BATCHES + 1))
+        yield Objective(losses.origin, losses, "the function given")

@@ -19,8 +19,22 @@ from sortinterp.rasp.compiler.plan import (
     check_size,
 )
 from sortinterp.rasp.graph import Names
-from sortinterp.rasp.language import Indices, LinearSequenceMap, Map, RASPExpr, SequenceMap, Tokens, Value
-from sortinterp.rasp.selectors import Aggregate, Select, Selector, SelectorAnd, SelectorNot, SelectorOr, SelectorWidth
+from sortinterp.rasp.language import (
+    Aggregate,
+    Indices,
+    LinearSequenceMap,
+    Map,
+    RASPExpr,
+    Select,
+    Selector,
+    SelectorAnd,
+    SelectorNot,
+    SelectorOr,
+    SelectorWidth,
+    SequenceMap,
+    Tokens,
+    Value,
+)
 from sortinterp.rasp.values import is_number, plain
 
 

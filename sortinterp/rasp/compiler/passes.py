@@ -18,8 +18,7 @@ from sortinterp.rasp.compiler.self_check import Inexact, Subject, check_weights_
 from sortinterp.rasp.compiler.weights import build_weights
 from sortinterp.rasp.graph import Names, operations_of, walk
 from sortinterp.rasp.interpreter import Column
-from sortinterp.rasp.language import RASPExpr, SOp, Tokens, Value, checked
-from sortinterp.rasp.selectors import Aggregate
+from sortinterp.rasp.language import Aggregate, RASPExpr, SOp, Tokens, Value, checked
 from sortinterp.rasp.values import in_order, is_number, plain
 
 MAX_LENGTH = 512

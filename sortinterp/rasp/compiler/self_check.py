@@ -12,11 +12,10 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
 from sortinterp.models.protocol import chunks
-from sortinterp.rasp.compiled import Check
+from sortinterp.rasp.compiled import Check, forward
 from sortinterp.rasp.compiler.layout import Layout
 from sortinterp.rasp.compiler.neurons import encoded
 from sortinterp.rasp.compiler.plan import CompileError, Plan, Variable
-from sortinterp.rasp.forward import forward
 from sortinterp.rasp.graph import Names
 from sortinterp.rasp.interpreter import Column, interpret
 from sortinterp.rasp.language import RASPExpr, SOp, Value

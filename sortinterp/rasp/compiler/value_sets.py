@@ -9,8 +9,7 @@ from jaxtyping import Bool
 
 from sortinterp.rasp.compiler.neurons import UNDEFINED
 from sortinterp.rasp.compiler.plan import MAX_TABLE, MAX_VALUES, Match, Variable, check_size
-from sortinterp.rasp.language import LinearSequenceMap, RASPExpr, Value
-from sortinterp.rasp.selectors import Aggregate, Select
+from sortinterp.rasp.language import Aggregate, LinearSequenceMap, RASPExpr, Select, Value
 from sortinterp.rasp.values import ROUNDING, apply, as_numbers, in_order, tidy
 
 

@@ -12,8 +12,7 @@ import numpy as np
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.progress import progress_bar
-from sortinterp.training.ppo.checkpoint import Checkpoint
-from sortinterp.training.ppo.engines import Engine
+from sortinterp.training.ppo.engines import Checkpoint, Engine
 from sortinterp.training.ppo.records import Record
 from sortinterp.training.ppo.runs import (
     NEVER_SORTED,

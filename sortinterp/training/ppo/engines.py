@@ -1,11 +1,127 @@
 """What the two PPO engines have in common: how they are driven, and what they report of each update."""
 
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.models.agent import Agent
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.configs import critic_architecture
+from sortinterp.models.network import Weights, check_finite
+from sortinterp.tasks.permutations import is_sorted
+from sortinterp.training.ppo.streams import Purpose, normals, random_bits, stream_key
+
+INITIAL_GAIN = 0.8
+
+Pair = tuple[Weights, Weights]  # the actor's and the critic's
+_ROLES = ("actor", "critic")
+
+
+def initial_weights(architecture: Architecture, seed: int, purpose: Purpose = Purpose.ACTOR) -> Weights:
+    """Matrices from N(0, 0.8^2 / d_model), biases at zero, and any norm's gain at one."""
+    key, drawn, weights = stream_key(seed, purpose), 0, {}
+    for name, shape in architecture.parameter_shapes().items():
+        kind = name.rpartition(".")[2].lstrip("_")
+        weights[name] = np.full(shape, kind == "w", np.float32)
+        if kind.startswith("W_"):
+            size = weights[name].size
+            weights[name].reshape(-1)[:] = normals(key, drawn, size) * (INITIAL_GAIN / np.sqrt(architecture.d_model))
+            drawn += size
+    return weights
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """The episode in progress in each environment."""
+
+    tokens: Int[np.ndarray, "envs length"]
+    steps: Int[np.ndarray, " envs"]
+    returns: Float[np.ndarray, " envs"]
+
+    @classmethod
+    def first(cls, length: int, num_envs: int, seed: int) -> Episodes:
+        key, drawn = stream_key(seed, Purpose.FIRST_STATES), 0
+        tokens = np.tile(np.arange(length), (num_envs, 1))
+        while (redraw := is_sorted(tokens)).any():
+            bits = random_bits(key, np.arange(drawn, drawn + tokens.size, dtype=np.uint64))
+            tokens[redraw] = bits.reshape(tokens.shape).argsort(axis=1)[redraw]
+            drawn += tokens.size
+        return cls(tokens, np.zeros(num_envs, np.int64), np.zeros(num_envs, np.float32))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights, Adam's state, the environments, and the count of steps, which is the random streams' position."""
+
+    weights: Pair
+    first_moments: Pair
+    second_moments: Pair
+    adam_steps: int
+    episodes: Episodes
+    steps: int
+
+    @classmethod
+    def start(cls, architecture: Architecture, num_envs: int, seed: int) -> Checkpoint:
+        actor = initial_weights(architecture, seed)
+        critic = initial_weights(critic_architecture(architecture), seed, Purpose.CRITIC)
+        zeros = _zeros_like(actor), _zeros_like(critic)
+        return cls((actor, critic), zeros, zeros, 0, Episodes.first(architecture.d_vocab, num_envs, seed), 0)
+
+    @classmethod
+    def of(cls, agent: Agent, num_envs: int, seed: int) -> Checkpoint:
+        """Where `agent` stands, with its weights as they are now. Whatever it lacks starts afresh."""
+        fresh = cls.start(agent.network.architecture, num_envs, seed)
+        critic = fresh.weights[1] if agent.critic_network is None else agent.critic_network.weights()
+        weights = _single(agent.network.weights()), _single(critic)
+        point = dataclasses.replace(fresh, weights=weights, steps=agent.training.steps)
+        try:
+            return point._with_state(agent.training.state) if agent.training.state else point
+        except (KeyError, ValueError) as error:
+            raise ValueError(
+                f"the agent's optimiser state does not fit its weights ({error}). "
+                "To train on from its weights alone, pass sortinterp.Agent.from_model(agent.model)."
+            ) from error
+
+    def state(self) -> dict[str, np.ndarray]:
+        """What a model file holds besides the weights."""
+        state = {f"episodes.{name}": array for name, array in vars(self.episodes).items()}
+        for moment in ("first_moments", "second_moments"):
+            for role, arrays in zip(_ROLES, getattr(self, moment), strict=True):
+                state |= {f"{moment}.{role}.{name}": array for name, array in arrays.items()}
+        return state | {"adam_steps": np.array(self.adam_steps, np.int64)}
+
+    def _with_state(self, state: dict[str, np.ndarray]) -> Checkpoint:
+        def moments(moment: str) -> Pair:
+            actor, critic = (
+                {name: state[f"{moment}.{role}.{name}"].reshape(array.shape) for name, array in weights.items()}
+                for role, weights in zip(_ROLES, self.weights, strict=True)
+            )
+            return _single(actor), _single(critic)
+
+        episodes = Episodes(**{name: state[f"episodes.{name}"] for name in vars(self.episodes)})
+        count, length = episodes.tokens.shape
+        # The kernel indexes by these tokens unchecked, so a damaged file must stop here.
+        if length != self.episodes.tokens.shape[1] or (np.sort(episodes.tokens) != np.arange(length)).any():
+            raise ValueError("its environments do not hold permutations")
+        if count != len(self.episodes.tokens):
+            episodes = self.episodes
+        first, second = moments("first_moments"), moments("second_moments")
+        return Checkpoint(self.weights, first, second, int(state["adam_steps"]), episodes, self.steps)
+
+
+def _zeros_like(weights: Weights) -> Weights:
+    return {name: np.zeros_like(array) for name, array in weights.items()}
+
+
+def _single(weights: Weights) -> Weights:
+    check_finite(weights)
+    return {name: array.astype(np.float32) for name, array in weights.items()}
+
 
 MEASURES = (
     # Means over the update's minibatches.

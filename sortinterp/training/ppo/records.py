@@ -12,8 +12,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.configs import critic_architecture
 from sortinterp.models.network import Network
 from sortinterp.models.trained import Training
-from sortinterp.training.ppo.checkpoint import Checkpoint
-from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.runs import AgentRun, TrainingDiverged
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from sortinterp import checks
@@ -73,3 +75,18 @@ class PPOSettings:
     def updates(self, steps: int) -> int:
         """The whole updates that cover `steps` environment steps."""
         return -(-steps // self.batch_size)
+
+
+LONG_SEQUENCES: Mapping[str, Any] = MappingProxyType(
+    {
+        "reward": "shaped",
+        "gamma": 0.5,
+        "learning_rate": 1e-3,
+        "anneal_lr": True,
+        "ent_coef": 0.1,
+        "max_episode_steps": 100,
+    }
+)
+
+LONG_SEQUENCE_STEPS: Mapping[int, int] = MappingProxyType({8: 3_000_000, 12: 4_000_000, 16: 6_000_000})
+"""The environment steps that the recipe takes at each length."""

@@ -18,7 +18,7 @@ from sortinterp.tasks.permutations import is_sorted, permutations
 from sortinterp.views.core import theme
 from sortinterp.views.core.arguments import label, one_sequence
 from sortinterp.views.core.figures import Figure, add_line, new_figure
-from sortinterp.views.patterns import head_names
+from sortinterp.views.models.attention import head_names
 
 _VIOLIN_SAMPLES = 2_000
 

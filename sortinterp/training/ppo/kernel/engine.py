@@ -10,8 +10,7 @@ from jaxtyping import Float
 
 from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING
-from sortinterp.training.ppo.checkpoint import Checkpoint, Episodes, Pair
-from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
 from sortinterp.training.ppo.kernel import tabulated
 from sortinterp.training.ppo.kernel.buffers import (
     BLOCK,

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from sortinterp.models.folding import architecture_obstacle
-from sortinterp.training.ppo.checkpoint import Checkpoint
+from sortinterp.training.ppo.engines import Checkpoint
 from sortinterp.training.ppo.runs import AgentRun
 from sortinterp.training.ppo.torch_engine.population import Layout, Population
 from sortinterp.training.ppo.torch_engine.update import Updater

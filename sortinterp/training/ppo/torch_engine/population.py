@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import critic_architecture
-from sortinterp.training.ppo.checkpoint import Checkpoint, Episodes, Pair
+from sortinterp.training.ppo.engines import Checkpoint, Episodes, Pair
 
 
 class Layout:
