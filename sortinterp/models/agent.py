@@ -19,6 +19,7 @@ from sortinterp.models.storage import ModelFile
 from sortinterp.models.trained import TrainedModel, Training
 from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import checked_length, is_sorted, swapped
+from sortinterp.tasks.swap import SwapTask
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
@@ -104,6 +105,11 @@ class Agent(TrainedModel):
     def length(self) -> int:
         """The number of items that the agent sorts."""
         return self.adapter.max_length
+
+    @property
+    def task(self) -> SwapTask:
+        """The task that the agent acts on."""
+        return SwapTask(self.length)
 
     @property
     def critic(self) -> HookedTransformer | None:

@@ -1,7 +1,7 @@
 """Reading users' sequences: lists, tuples, arrays and tensors, one at a time or in a batch."""
 
 import numbers
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -44,11 +44,28 @@ def as_batch(inputs: Any) -> Batch:
     return Batch(np.atleast_2d(values), single=values.ndim == 1)
 
 
+def for_one_or_many(compute: Callable[[Shaped[np.ndarray, "batch length"]], Any], inputs: Any) -> Any:
+    """What `compute` gives for a batch; for a single sequence, its one row."""
+    values, single = as_batch(inputs)
+    result = compute(values)
+    return result[0] if single else result
+
+
+def _are_permutations(values: Shaped[np.ndarray, "batch length"]) -> bool:
+    """Whether every row holds each of 0..length-1, found from a bit for each item, which is quicker than sorting."""
+    length = values.shape[1]
+    if values.dtype != np.int64 or length > 64 or values.view(np.uint64).max(initial=0) >= length:
+        return False
+    return bool(((np.uint64(1) << values.view(np.uint64)) @ np.ones(length, np.uint64) == 2**length - 1).all())
+
+
 def ranks(values: Shaped[np.ndarray, "batch length"], length: int) -> Int[np.ndarray, "batch length"]:
     """The rank, from 0, of each of `length` distinct real numbers in every row."""
     task = f"this agent sorts {length} distinct numbers"
     if values.shape[1] != length:
         raise ValueError(f"{task}, but got {values.shape[1]}: {values[0].tolist()}.")
+    if _are_permutations(values):
+        return values.copy()
     if values.dtype.kind not in "iuf":
         for item in values.flat:
             if not isinstance(item, numbers.Real | Decimal):
