@@ -17,7 +17,7 @@ from sortinterp.models.network import Network, Weights, check_finite
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
 from sortinterp.tasks.permutations import descents, mixed_inputs
-from sortinterp.training.devices import checked_device
+from sortinterp.training.common import checked_device
 from sortinterp.training.ppo.runs import (
     TrainingDiverged,
     architecture_to_train,

@@ -16,7 +16,7 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.network import Network
-from sortinterp.training.devices import checked_device
+from sortinterp.training.common import checked_device
 from sortinterp.training.ppo.engines import initial_weights
 from sortinterp.training.ppo.settings import PPOSettings
 
