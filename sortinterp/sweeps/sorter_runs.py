@@ -11,8 +11,7 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.sorter import Sorter, sorter_architecture
 from sortinterp.probes.sorter_scores import evaluate_sorter
 from sortinterp.sweeps.kinds import RunKind, Settings
-from sortinterp.training.common import checked_device
-from sortinterp.training.ppo.runs import TrainingDiverged, checked_snapshots
+from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
 from sortinterp.training.sorters.driver import initial_sorter, train_from
 from sortinterp.training.sorters.settings import SorterSettings
 

@@ -1,10 +1,17 @@
-"""Checking the device that a user names. A named device is honoured or refused, never ignored."""
+"""What every trainer shares: the checks of its device and its snapshots, and the error for divergence."""
 
+from collections.abc import Iterable
 from typing import Any
+
+from sortinterp import checks
+
+
+class TrainingDiverged(RuntimeError):
+    """Training drove a model's weights or gradients to NaN or infinity."""
 
 
 def checked_device(device: Any) -> str:
-    """`device` as torch spells it; the CPU unless named. Only another device costs the import of torch."""
+    """`device` as torch spells it; the CPU unless named. A device that is not there is refused, never replaced."""
     name = "cpu" if device is None else str(device).strip().lower()
     if name == "cpu":
         return name
@@ -24,3 +31,12 @@ def checked_device(device: Any) -> str:
             f'device{"s" * (count != 1)} here. Use device="cpu", or install a build of torch that supports yours.'
         )
     return str(parsed)
+
+
+def checked_snapshots(snapshots: Any, steps: int) -> tuple[int, ...]:
+    """One step or many as an ascending tuple of steps within the run."""
+    if snapshots is None:
+        return ()
+    is_many = isinstance(snapshots, Iterable) and not isinstance(snapshots, str) and getattr(snapshots, "ndim", 1) > 0
+    given = snapshots if is_many else [snapshots]
+    return tuple(sorted({checks.whole("a snapshot's step", step, 0, steps) for step in given}))

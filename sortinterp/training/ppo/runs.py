@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,8 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.network import Network
-from sortinterp.training.common import checked_device
+from sortinterp.training.common import TrainingDiverged as TrainingDiverged
+from sortinterp.training.common import checked_device, checked_snapshots
 from sortinterp.training.ppo.engines import initial_weights
 from sortinterp.training.ppo.settings import PPOSettings
 
@@ -27,10 +27,6 @@ NEVER_SORTED = (
     "no episode ever ended sorted, so the agent had no reward to learn from. "
     'Pass reward="shaped", which rewards each correct swap, or train for more steps.'
 )
-
-
-class TrainingDiverged(RuntimeError):
-    """Training drove a model's weights or gradients to NaN or infinity."""
 
 
 class NeverSortedWarning(UserWarning):
@@ -113,15 +109,6 @@ def check_agent_architecture(architecture: Architecture) -> None:
             "Make the config with sortinterp.agent_config."
         )
     architecture.to_json()  # so that the result can be saved
-
-
-def checked_snapshots(snapshots: Any, steps: int) -> tuple[int, ...]:
-    """One step or many as an ascending tuple of steps within the run."""
-    if snapshots is None:
-        return ()
-    is_many = isinstance(snapshots, Iterable) and not isinstance(snapshots, str) and getattr(snapshots, "ndim", 1) > 0
-    given = snapshots if is_many else [snapshots]
-    return tuple(sorted({checks.whole("a snapshot's step", step, 0, steps) for step in given}))
 
 
 def _chosen_engine(engine: str | None, architecture: Architecture, device: str) -> str:

@@ -16,8 +16,7 @@ from sortinterp.models.network import Network, check_finite
 from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture, sorter_config
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
-from sortinterp.training.common import checked_device
-from sortinterp.training.ppo.runs import TrainingDiverged, checked_snapshots
+from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
 from sortinterp.training.sorters.settings import SorterSettings
 
 if TYPE_CHECKING:
