@@ -17,7 +17,7 @@ from transformer_lens import HookedTransformer, patching
 import sortinterp as si
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
-from sortinterp.probes.agents.controls import untrained
+from sortinterp.probes.hooks import untrained
 
 SORTER = Architecture(
     3, 1, d_model=50, d_head=50, n_ctx=10, d_vocab=10, d_vocab_out=10, d_mlp=100, attention_dir="bidirectional"

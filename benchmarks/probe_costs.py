@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import sortinterp as si
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.configs import agent_architecture
-from sortinterp.probes.agents.controls import untrained
+from sortinterp.probes.hooks import untrained
 
 
 class Case(NamedTuple):

@@ -16,13 +16,10 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes import similarity as measures
-from sortinterp.probes.agents.controls import untrained
-from sortinterp.probes.agents.reading import head_labels
-from sortinterp.probes.agents.scores import share_text
 from sortinterp.probes.evaluation import evaluate
-from sortinterp.probes.hooks import input_chunks, probed, run
+from sortinterp.probes.hooks import head_labels, input_chunks, probed, run, untrained
 from sortinterp.probes.patching.sites import sites_of
-from sortinterp.probes.tables import check_size
+from sortinterp.probes.tables import check_size, share_text
 from sortinterp.rasp.compiled import CompiledModel, compiled_behind
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.permutations import permutations

@@ -13,10 +13,10 @@ from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import adapted
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.controls import untrained_orders
-from sortinterp.probes.agents.reading import chosen_heads, head_labels, read
+from sortinterp.probes.agents.observations import untrained_orders
 from sortinterp.probes.agents.scores import HeadScores, Scores
 from sortinterp.probes.agents.trajectories import landings
+from sortinterp.probes.hooks import chosen_heads, head_labels, read
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
 from sortinterp.tasks.permutations import descents, inversions, is_sorted
 

@@ -58,3 +58,11 @@ def tidy(axes: Sequence[Mapping[str, Any]], **values: np.ndarray) -> pd.DataFram
         places = np.tile(np.arange(shape[axis]).repeat(math.prod(shape[axis + 1 :])), math.prod(shape[:axis]))
         columns |= {name: column.take(places) for name, column in named.items()}
     return pd.DataFrame(columns | {name: array.ravel() for name, array in values.items()}, copy=False)
+
+
+def share_text(share: float | None) -> str:
+    """A share to three places, or to as many more as it takes not to show a near miss as 1."""
+    if share is None:
+        return ""
+    places = math.ceil(-math.log10(1 - share)) if 1e-9 < 1 - share < 1e-3 else 3
+    return f"{share:.{places}f}"

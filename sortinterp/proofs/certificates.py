@@ -10,7 +10,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.progress import progress_bar
-from sortinterp.proofs.search import Examiner, search
+from sortinterp.proofs.search import CounterexampleSearch, climb_from_samples
 from sortinterp.tasks.permutations import MAX_LISTED_LENGTH, permutation_chunks
 
 METHODS = ("enumeration", "search", "solver")
@@ -115,28 +115,28 @@ def certify_by(
     agent: Agent, methods: tuple[str, ...], deadline: float, workers: int | None, progress: bool | None
 ) -> Certificate:
     """`certify`, with its arguments already checked."""
-    examiner, completed = Examiner(agent.policy()), 0.0
+    search, completed = CounterexampleSearch(agent.policy()), 0.0
     for method in methods:
         if method == "enumeration":
-            completed = _enumerate(examiner, agent.length, deadline, progress)
+            completed = _enumerate(search, agent.length, deadline, progress)
         elif method == "search":
-            search(examiner, agent.length, lambda: time.monotonic() >= deadline)
+            climb_from_samples(search, agent.length, lambda: time.monotonic() >= deadline)
         else:
-            from sortinterp.proofs.solver import prove  # SciPy's optimisers are slow to import
+            from sortinterp.proofs.milp import prove  # SciPy's optimisers are slow to import
 
-            completed = prove(fold(agent), examiner, deadline, workers, progress)
-        if examiner.counterexample is not None:
+            completed = prove(fold(agent), search, deadline, workers, progress)
+        if search.counterexample is not None:
             break
-    holds = False if examiner.counterexample is not None else (completed == 1 or None)
-    return Certificate(holds, examiner.counterexample, method, examiner.checked, examiner.margin, completed)
+    holds = False if search.counterexample is not None else (completed == 1 or None)
+    return Certificate(holds, search.counterexample, method, search.checked, search.margin, completed)
 
 
-def _enumerate(examiner: Examiner, length: int, deadline: float, progress: bool | None) -> float:
+def _enumerate(search: CounterexampleSearch, length: int, deadline: float, progress: bool | None) -> float:
     """Run the permutations in lexicographic order, as far as the first error. Returns the share that were run."""
     total = math.factorial(length) - 1
     with progress_bar(total, "certifying", "input", progress, delay=0 if progress else 2, leave=False) as bar:
         for ranks in permutation_chunks(length):
-            if examiner.counterexample is not None or time.monotonic() >= deadline:
+            if search.counterexample is not None or time.monotonic() >= deadline:
                 break
-            bar.update(len(examiner.run(ranks, to_first_error=True)))
-    return examiner.checked / total
+            bar.update(len(search.run(ranks, to_first_error=True)))
+    return search.checked / total

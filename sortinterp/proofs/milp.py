@@ -1,4 +1,4 @@
-"""The mixed-integer programme whose solutions include every error that a one-layer, one-head agent makes in a case.
+"""The mixed-integer program whose solutions include every error that a one-layer, one-head agent makes in a case.
 
 Let x[t, j] be 1 where token t stands at position j. Multiplied by the softmax's denominator, which is positive, the
 lead of one logit over another is linear in x. So is the demand that a pair be in order.
@@ -9,6 +9,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +19,10 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from sortinterp.cores import available_cores
 from sortinterp.models.folding import Folded
+from sortinterp.progress import progress_bar
+from sortinterp.proofs.search import CounterexampleSearch
 
 Cells = Bool[np.ndarray, "token position"]
 
@@ -175,3 +181,66 @@ def _within(case: Case) -> LinearConstraint:
     rows = np.array([case.needed, *excluded], float)[:, case.allowed]
     low = [case.needed.any(), *[0] * len(excluded)]
     return LinearConstraint(rows, low, [length, *[length - 2] * len(excluded)])
+
+
+_LONGEST_SOLVE = 10.0  # seconds; a solve cannot be interrupted, so this is how long a thread can outlive Ctrl-C
+_TICK_SECONDS = 0.1
+
+
+def prove(
+    folded: Folded, search: CounterexampleSearch, deadline: float, workers: int | None, progress: bool | None
+) -> float:
+    """The share of the cases that were closed. Any counterexample is left in `search`.
+
+    Results are read in the order of the cases, so the number of workers does not change which one is found.
+    """
+    cases = first_cases(folded.length)
+    searches = [CounterexampleSearch(search.policy) for _ in cases]
+    wanted = [True] * len(cases)
+
+    def work(index: int) -> bool:
+        closed = close(
+            folded, cases[index], searches[index], lambda: deadline - time.monotonic() if wanted[index] else 0
+        )
+        if searches[index].counterexample is not None:
+            wanted[index:] = [False] * (len(cases) - index)
+        return closed
+
+    pool, closed = ThreadPoolExecutor(workers or available_cores(), "sortinterp"), 0
+    try:
+        with progress_bar(len(cases), "proving", "case", progress, leave=False) as bar:
+            for future, account in zip([pool.submit(work, i) for i in range(len(cases))], searches, strict=True):
+                closed += _result(future, deadline)
+                search.include(account)
+                if search.counterexample is not None:
+                    break
+                bar.update(1)
+    finally:
+        wanted[:] = [False] * len(cases)
+        pool.shutdown(wait=False, cancel_futures=True)
+    return closed / len(cases)
+
+
+def _result(future: Future[bool], deadline: float) -> bool:
+    """Wait in short spells, since on some systems Ctrl-C cannot break a long one."""
+    while not future.done() and time.monotonic() < deadline:
+        wait([future], _TICK_SECONDS)
+    return future.done() and future.result()
+
+
+def close(folded: Folded, case: Case, search: CounterexampleSearch, seconds_left: Callable[[], float]) -> bool:
+    """Whether the case was shown to hold no error. The solver only proposes errors: the agent itself is the judge."""
+    pending = [case]
+    while pending:
+        if (seconds := seconds_left()) <= 0:
+            return False
+        case = pending.pop()
+        found = case.only_input or solve(folded, case, min(seconds, _LONGEST_SOLVE))
+        if isinstance(found, tuple) and list(found) != sorted(found):
+            search.run(np.array([found]))
+            if search.counterexample is not None:
+                return False
+            case = case.without(found)
+        if found is not Outcome.INFEASIBLE and case.only_input is None:
+            pending += split(folded, case)
+    return True

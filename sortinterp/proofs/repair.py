@@ -14,7 +14,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.progress import progress_bar
 from sortinterp.proofs.certificates import Certificate, certify_by, checked_workers, chosen_methods, deadline_after
-from sortinterp.proofs.search import Examiner, climb
+from sortinterp.proofs.search import CounterexampleSearch, climb
 from sortinterp.tasks.permutations import mixed_inputs
 from sortinterp.training.imitation import MAX_STEPS, Imitator, stage_generator, stage_seed, trainable_architecture
 
@@ -119,7 +119,7 @@ class _Course:
         return self._pool[self._generator.integers(len(self._pool), size=_HALF_BATCH)]
 
     def _climb_from(self, starts: Int[np.ndarray, "batch length"]) -> float:
-        hardest, margins = climb(Examiner(self.current().policy()), starts, self._generator, _CLIMBS)
+        hardest, margins = climb(CounterexampleSearch(self.current().policy()), starts, self._generator, _CLIMBS)
         self._keep(hardest)
         return float(margins.min())
 

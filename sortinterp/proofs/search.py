@@ -28,7 +28,7 @@ def margins(
     return np.where(right, values, -np.inf).max(axis=0) - np.where(right, -np.inf, values).max(axis=0)
 
 
-class Examiner:
+class CounterexampleSearch:
     """Runs unsorted permutations through an agent as `act` does, and keeps the account.
 
     Attributes:
@@ -51,8 +51,8 @@ class Examiner:
         self._count(seen, float(found.min()), ranks[errors[0]].tolist() if len(errors) else None)
         return found
 
-    def include(self, other: Examiner) -> None:
-        """Add the account that another examiner of the same agent has kept."""
+    def include(self, other: CounterexampleSearch) -> None:
+        """Add the account that another search of the same agent has kept."""
         self._count(other.checked, other.margin, other.counterexample)
 
     def _count(self, checked: int, margin: float, counterexample: list[int] | None) -> None:
@@ -60,29 +60,29 @@ class Examiner:
         self.counterexample = self.counterexample or counterexample
 
 
-def search(examiner: Examiner, length: int, stop: Callable[[], bool]) -> None:
+def climb_from_samples(search: CounterexampleSearch, length: int, stop: Callable[[], bool]) -> None:
     """Look for a counterexample, with a fixed effort: climb from the hardest of many inputs, and from some others."""
 
     def is_over() -> bool:
-        return examiner.counterexample is not None or stop()
+        return search.counterexample is not None or stop()
 
     generator = np.random.default_rng(0)
     drawn = mixed_inputs(generator, _DRAWS, length)
-    hardest = drawn[examiner.run(drawn).argsort()[:_CLIMBERS]]
+    hardest = drawn[search.run(drawn).argsort()[:_CLIMBERS]]
     for starts in (hardest, drawn[:_CLIMBERS]):
         if not is_over():
-            climb(examiner, starts, generator, 2 * length, is_over)
+            climb(search, starts, generator, 2 * length, is_over)
 
 
 def climb(
-    examiner: Examiner,
+    search: CounterexampleSearch,
     starts: Int[np.ndarray, "batch length"],
     generator: np.random.Generator,
     rounds: int,
     stop: Callable[[], bool] = lambda: False,
 ) -> tuple[Int[np.ndarray, "batch length"], Float[np.ndarray, " batch"]]:
     """Move each unsorted input to ever lower margins, by random small changes. Returns where they end, and those."""
-    current, lowest = starts.copy(), examiner.run(starts)
+    current, lowest = starts.copy(), search.run(starts)
     (count, length), rows = starts.shape, np.arange(len(starts))
     moves = _moves(length)
     for _ in range(rounds):
@@ -92,7 +92,7 @@ def climb(
         tried = current[rows[:, None, None], chosen].reshape(-1, length)
         done = np.flatnonzero(is_sorted(tried))
         tried[done] = current[done // _TRIES]
-        found = examiner.run(tried).reshape(count, _TRIES)
+        found = search.run(tried).reshape(count, _TRIES)
         best = found.argmin(axis=1)
         better = found[rows, best] < lowest
         current[better], lowest[better] = tried[(rows * _TRIES + best)[better]], found[rows, best][better]

@@ -4,7 +4,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp.models.agent import Agent
-from sortinterp.probes.agents.alterations import HookedAlterations
+from sortinterp.probes.agents.causal import HookedAlterations
 from tests.helpers import outside_agent, random_agent
 from tests.probes.zoo import agent_with_bos, hook_count, run_plainly, unfoldable
 

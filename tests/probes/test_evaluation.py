@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.scores import share_text
+from sortinterp.probes.tables import share_text
 from tests.helpers import OUTSIDE_AGENTS, outside_agent, random_agent
 from tests.probes.zoo import agent_with_bos, close, run_plainly, unfoldable
 

@@ -14,8 +14,7 @@ import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.network import Network
 from sortinterp.probes.agents.observations import is_correct
-from sortinterp.proofs import milp as programmes
-from sortinterp.proofs import solver as proving
+from sortinterp.proofs import milp
 from sortinterp.training.ppo.settings import LONG_SEQUENCES
 from tests.helpers import OUTSIDE_AGENTS, outside_agent, random_agent
 
@@ -133,7 +132,7 @@ def test_the_solver_agrees_on_sixty_agents():
 )
 def test_a_solver_that_fails_proves_nothing(monkeypatch, answer):
     """The cases are then divided down to single inputs, each of which is run."""
-    monkeypatch.setattr(programmes, "milp", lambda *_, **__: OptimizeResult(x=None, **answer))
+    monkeypatch.setattr(milp, "milp", lambda *_, **__: OptimizeResult(x=None, **answer))
     assert si.certify(random_agent(4), method="solver").holds is False
     certificate = si.certify(si.reference_agent(4), method="solver")
     assert (certificate.holds, certificate.checked) == (True, 23 * 3)
@@ -179,9 +178,9 @@ def test_ctrl_c_stops_the_proof_and_its_threads(monkeypatch):
         calls.append(threading.current_thread())
         _thread.interrupt_main()
         resume.wait(60)
-        return programmes.Outcome.UNDECIDED
+        return milp.Outcome.UNDECIDED
 
-    monkeypatch.setattr(proving, "solve", stuck)
+    monkeypatch.setattr(milp, "solve", stuck)
     with pytest.raises(KeyboardInterrupt):
         si.certify(si.reference_agent(8), method="solver", workers=1)
     resume.set()

@@ -13,13 +13,12 @@ from sortinterp import rasp
 from sortinterp.models.sorter import Sorter
 from sortinterp.papers.compiled.claims import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD
 from sortinterp.papers.workspace import Workspace
-from sortinterp.probes.activations.entropy import attention_entropy
 from sortinterp.probes.activations.lens import logit_lens
-from sortinterp.probes.activations.sparsity import residual_sparsity
+from sortinterp.probes.activations.spread import attention_entropy, residual_sparsity
 from sortinterp.probes.llc.estimate import estimate_llc
 from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.sorter_scores import evaluate_sorter
-from sortinterp.probes.weights.low_rank import low_rank
+from sortinterp.probes.weights.compression import low_rank
 from sortinterp.workflows.loading import load
 
 SWEEP = "sorters"

@@ -19,8 +19,8 @@ from sortinterp.papers.extensions.claims import RANKS
 from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, where
 from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.probes.agents.causal import causal_tests
-from sortinterp.probes.agents.heads import ablate_heads
 from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.heads import ablate_heads
 from sortinterp.probes.weights.circuits import circuits
 from sortinterp.probes.weights.compression import prune, quantize
 from sortinterp.proofs.certificates import certify

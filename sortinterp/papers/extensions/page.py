@@ -12,8 +12,8 @@ from sortinterp.papers.extensions.figures import dots, lines
 from sortinterp.papers.extensions.measures import SAMPLES
 from sortinterp.papers.page import study_page
 from sortinterp.papers.study import Reproduction
-from sortinterp.probes.agents.heads import ablate_heads
-from sortinterp.probes.agents.scores import share_text
+from sortinterp.probes.heads import ablate_heads
+from sortinterp.probes.tables import share_text
 from sortinterp.studies import answers, statistics
 from sortinterp.views.core.pages import Page, Tone
 from sortinterp.views.runs.sweeps import compact

@@ -9,7 +9,7 @@ import pandas as pd
 
 from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.width.claims import ACCURATE, LONG_STEPS
-from sortinterp.probes.agents.scores import share_text
+from sortinterp.probes.tables import share_text
 from sortinterp.workflows.loading import load
 
 _HISTORY_ROWS = 2000

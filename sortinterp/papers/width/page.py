@@ -12,7 +12,7 @@ from sortinterp.papers.page import study_page
 from sortinterp.papers.study import Reproduction
 from sortinterp.papers.width import claims as width_claims
 from sortinterp.papers.width import figures
-from sortinterp.probes.agents.scores import share_text
+from sortinterp.probes.tables import share_text
 from sortinterp.studies.statistics import Estimate
 from sortinterp.sweeps.summaries import cell_means
 from sortinterp.views.core.pages import Page

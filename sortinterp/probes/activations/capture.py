@@ -10,8 +10,7 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.folding import folding_obstacle
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.agents.reading import chosen_heads, head_labels, read
-from sortinterp.probes.hooks import input_chunks, probed, run
+from sortinterp.probes.hooks import chosen_heads, head_labels, input_chunks, probed, read, run
 from sortinterp.probes.inputs import encoded, vocab_indices
 from sortinterp.probes.patching.sites import find_site, one_or_more
 from sortinterp.probes.tables import BOS, check_size, check_table_size, labels, tidy

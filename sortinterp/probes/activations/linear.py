@@ -11,8 +11,7 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.protocol import AdaptedModel, chunks
-from sortinterp.probes.agents.controls import untrained
-from sortinterp.probes.hooks import as_array, input_chunks, probed, run
+from sortinterp.probes.hooks import as_array, input_chunks, probed, run, untrained
 from sortinterp.probes.inputs import encoded, random_indices, vocab_indices
 from sortinterp.probes.patching.sites import find_site
 from sortinterp.probes.tables import check_size, optional_ints

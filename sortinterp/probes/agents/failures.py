@@ -13,11 +13,10 @@ from jaxtyping import Bool, Float, Int
 
 from sortinterp.models.agent import Agent
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.reading import read
-from sortinterp.probes.agents.scores import share_text
 from sortinterp.probes.agents.trajectories import landings
-from sortinterp.probes.hooks import probed_agent
+from sortinterp.probes.hooks import probed_agent, read
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
+from sortinterp.probes.tables import share_text
 from sortinterp.tasks.permutations import descents, inversions, is_sorted, lexicographic_index, swapped
 
 if TYPE_CHECKING:

@@ -1,7 +1,16 @@
 """The two observations as arithmetic on arrays. Inputs are on the last axis, so that each step is one long loop."""
 
+import math
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+from sortinterp.models.adapter import Adapter
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.folding import architecture_obstacle
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.hooks import read, untrained
+from sortinterp.tasks.permutations import permutations
 
 
 def inputs_last(array: np.ndarray) -> np.ndarray:
@@ -77,3 +86,41 @@ def is_correct(
     """Whether each chosen pair is out of order."""
     inputs = np.arange(len(ranks))
     return ranks[inputs, actions] > ranks[inputs, actions + 1]
+
+
+_NULL_INPUTS = 1024
+_NULL_PARAMETERS = 2**24  # drawn for all the untrained agents of one null together
+_standard_nulls: dict[tuple[Architecture, Adapter], np.ndarray] = {}
+
+
+def raw_orders(model: AdaptedModel, ranks: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, " head"]:
+    """Each head's `raw_order` over permutations."""
+    items = slice(len(model.adapter.prefix), None)
+    readings = read(model, model.adapter.tokens(ranks))
+    totals = [order_agreement(ranks[each.rows], each.scores[..., items]).sum(axis=1) for each in readings]
+    return np.sum(totals, axis=0) / len(ranks)
+
+
+def untrained_orders(
+    model: AdaptedModel, ranks: Int[np.ndarray, "batch length"] | None = None
+) -> Float[np.ndarray, "agent head"]:
+    """The `order` of each head of seeded untrained agents of the model's shape, on `ranks` or the standard inputs."""
+    architecture, adapter = shape = model.network.architecture, model.adapter
+    if ranks is not None:
+        return _untrained_orders(architecture, adapter, ranks)
+    if shape not in _standard_nulls:  # threads that race here store equal values
+        samples = None if math.factorial(adapter.max_length) <= _NULL_INPUTS else _NULL_INPUTS
+        _standard_nulls[shape] = _untrained_orders(*shape, permutations(adapter.max_length, samples=samples))
+    return _standard_nulls[shape]
+
+
+def _untrained_orders(
+    architecture: Architecture, adapter: Adapter, ranks: Int[np.ndarray, "batch length"]
+) -> Float[np.ndarray, "agent head"]:
+    if len(ranks) > _NULL_INPUTS:
+        ranks = np.random.default_rng(0).choice(ranks, _NULL_INPUTS, replace=False)
+    parameters = sum(map(math.prod, architecture.parameter_shapes().values()))
+    most = 16 if architecture_obstacle(architecture) else 64
+    seeds = range(np.clip(_NULL_PARAMETERS // parameters, 4, most))
+    raw = np.array([raw_orders(untrained(architecture, adapter, seed), ranks) for seed in seeds])
+    return np.maximum(raw, 1 - raw)

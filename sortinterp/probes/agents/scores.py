@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -98,11 +97,3 @@ class Scores(HeadScores):
         header = line("th", ("metric", "value", "null", "meaning"))
         body = "".join(line("td", row) for row in self._rows())
         return f"<table><caption>{self._title()}</caption><thead>{header}</thead><tbody>{body}</tbody></table>"
-
-
-def share_text(share: float | None) -> str:
-    """A share to three places, or to as many more as it takes not to show a near miss as 1."""
-    if share is None:
-        return ""
-    places = math.ceil(-math.log10(1 - share)) if 1e-9 < 1 - share < 1e-3 else 3
-    return f"{share:.{places}f}"

@@ -14,8 +14,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.agents.reading import head_labels
-from sortinterp.probes.hooks import probed
+from sortinterp.probes.hooks import head_labels, probed
 from sortinterp.probes.tables import BOS, check_table_size, labels, output_labels, tidy
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from jaxtyping import Float, Int
 from sortinterp.models.agent import Episode
 from sortinterp.models.folding import folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.agents.reading import head_labels
-from sortinterp.probes.hooks import as_array, input_chunks, probed, probed_agent, run
+from sortinterp.probes.hooks import as_array, head_labels, input_chunks, probed, probed_agent, run
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.views.core import theme
 from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels

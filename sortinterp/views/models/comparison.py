@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from sortinterp.probes.agents.scores import share_text
 from sortinterp.probes.comparison import UNUSED, ModelComparison
+from sortinterp.probes.tables import share_text
 from sortinterp.views.core.figures import Figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 

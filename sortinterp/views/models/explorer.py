@@ -6,9 +6,9 @@ from typing import Any
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
 from sortinterp.probes.agents.observations import is_correct
-from sortinterp.probes.agents.scores import share_text
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
+from sortinterp.probes.tables import share_text
 from sortinterp.tasks.inputs import ranks
 from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.arguments import one_sequence

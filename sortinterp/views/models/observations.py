@@ -9,9 +9,8 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.controls import raw_orders
-from sortinterp.probes.agents.reading import head_labels, read
-from sortinterp.probes.hooks import probed_agent
+from sortinterp.probes.agents.observations import raw_orders
+from sortinterp.probes.hooks import head_labels, probed_agent, read
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import is_sorted, permutations

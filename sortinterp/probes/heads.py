@@ -11,10 +11,9 @@ from jaxtyping import Bool, Float, Int
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import Folded, fold, folding_obstacle
-from sortinterp.probes.agents.alterations import Ranks
+from sortinterp.probes.agents.causal import Ranks
 from sortinterp.probes.agents.observations import is_correct
-from sortinterp.probes.agents.reading import head_labels, read_folded
-from sortinterp.probes.hooks import checked_logits, hooked, input_chunks, probed_agent, run
+from sortinterp.probes.hooks import checked_logits, head_labels, hooked, input_chunks, probed_agent, read_folded, run
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.tables import tidy
 

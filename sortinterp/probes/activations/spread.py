@@ -1,4 +1,4 @@
-"""How sparse the residual stream is, kept apart from how small it is."""
+"""How widely each head spreads its attention."""
 
 from __future__ import annotations
 
@@ -6,11 +6,46 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sortinterp.probes.hooks import input_chunks, probed, run
+from sortinterp.probes.hooks import head_labels, input_chunks, probed, run
 from sortinterp.probes.inputs import encoded
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def attention_entropy(model: Any, inputs: Any = None) -> pd.DataFrame:
+    """The entropy of each head's attention rows, averaged over the inputs and the output positions.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        inputs: One sequence or a batch; the model's standard inputs unless given.
+
+    Returns:
+        A row per head: `layer`, `head`, `entropy` in nats, `uniform_entropy` (that of equal attention to every
+        position that the mask allows, any BOS included) and their ratio, `uniformity`. That is 1 for uniform
+        attention, and 0 where each row attends to one position.
+
+    Example:
+        >>> si.attention_entropy(si.reference_agent(length=4)).uniformity.round(2).tolist()
+        [0.83]
+    """
+    import pandas as pd
+    import torch
+
+    subject = probed(model)
+    table = pd.DataFrame(head_labels(subject), columns=["layer", "head"])
+    tokens = encoded(subject.adapter, inputs)
+    destinations = subject.adapter.output_slice(tokens.shape[1])
+    prefixes = [f"blocks.{layer}.attn." for layer in table.layer.unique()]
+    names = [prefix + hook for prefix in prefixes for hook in ("hook_pattern", "hook_attn_scores")]
+    sums = np.zeros((2, len(table)))
+    for rows in input_chunks(subject, tokens):
+        kept = run(subject, tokens[rows], names)[1]
+        patterns, scores = (torch.cat([kept[name] for name in names[i::2]], dim=1)[:, :, destinations] for i in (0, 1))
+        entropies = [torch.special.entr(patterns).sum(dim=-1), scores.isfinite().sum(dim=-1).log()]
+        sums += [each.cpu().double().mean(dim=-1).sum(dim=0).numpy() for each in entropies]
+    table["entropy"], table["uniform_entropy"] = sums / len(tokens)
+    return table.assign(uniformity=table.entropy / table.uniform_entropy)
 
 
 def residual_sparsity(model: Any, inputs: Any = None) -> pd.DataFrame:
