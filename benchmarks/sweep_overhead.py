@@ -9,7 +9,7 @@ from typing import Any
 
 import sortinterp as si
 from sortinterp.papers.width.design import WIDTHS
-from sortinterp.sweeps.agent_runs import KIND
+from sortinterp.sweeps.kinds import AGENTS
 
 GRIDS = {
     "narrow and short": {"length": [6, 8], "d_model": [8, 32], "seed": range(4), "steps": 1_000_000},
@@ -18,7 +18,7 @@ GRIDS = {
 
 
 def measure(grid: dict[str, Any]) -> None:
-    train, training = KIND.train, []
+    train, training = AGENTS.train, []
 
     def timed_train(*arguments: Any) -> Any:
         started = time.perf_counter()
@@ -33,14 +33,14 @@ def measure(grid: dict[str, Any]) -> None:
 
     with tempfile.TemporaryDirectory() as root:
         si.sweep(f"{root}/warm", length=3, steps=1024, progress=False)  # loads the compiled kernel
-        KIND.train = timed_train
+        AGENTS.train = timed_train
         for workers in (1, 2):
             training.clear()
             total = seconds(f"{root}/{workers}", workers)
             share = sum(training) / (workers * total)
             print(f"{workers} worker(s): {len(training)} agents in {total:.1f} s, {share:.0%} of it training")
         print(f"the same call again: {1000 * seconds(f'{root}/2', 2):.0f} ms")
-    KIND.train = train
+    AGENTS.train = train
 
 
 if __name__ == "__main__":

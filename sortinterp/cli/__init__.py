@@ -1,4 +1,4 @@
-"""The `sortinterp` command: it parses, calls and prints. Each command imports what it needs, so `--help` is quick."""
+"""The `sortinterp` command: it parses, calls and prints."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import typer
 
-from sortinterp.cli import models, studies
+from sortinterp.cli import commands
 from sortinterp.cli.typed import with_lists_joined
 from sortinterp.version import __version__
 
@@ -24,14 +24,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(models.train)
-app.command()(models.evaluate)
-app.command(context_settings={"ignore_unknown_options": True})(models.sort)  # so that -3 is a number
-app.command()(models.explore)
-app.command()(models.pretrained)
-app.command()(studies.sweep)
-app.command()(studies.report)
-app.command()(studies.reproduce)
+app.command()(commands.train)
+app.command()(commands.evaluate)
+app.command(context_settings={"ignore_unknown_options": True})(commands.sort)  # so that -3 is a number
+app.command()(commands.explore)
+app.command()(commands.pretrained)
+app.command()(commands.sweep)
+app.command()(commands.report)
+app.command()(commands.reproduce)
 
 
 @app.callback(invoke_without_command=True)

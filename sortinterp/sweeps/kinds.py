@@ -1,12 +1,26 @@
-"""What a sweep needs to know about a kind of run."""
+"""The kinds of run that a sweep trains: agents by PPO, and sorters by supervision."""
 
 from __future__ import annotations
 
-import importlib
+import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sortinterp import checks
+from sortinterp.models.agent import Agent
+from sortinterp.models.architecture import Architecture
+from sortinterp.models.configs import agent_architecture
+from sortinterp.models.sorter import Sorter, sorter_architecture
+from sortinterp.probes.evaluation import evaluate
+from sortinterp.probes.sorter_scores import evaluate_sorter
+from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
+from sortinterp.training.ppo.driver import populations, train_population
+from sortinterp.training.ppo.runs import NEVER_SORTED, AgentRun, NeverSortedWarning, never_sorted, plan_run
+from sortinterp.training.ppo.settings import PPOSettings
+from sortinterp.training.sorters.driver import initial_sorter, train_from
+from sortinterp.training.sorters.settings import SorterSettings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,11 +29,9 @@ if TYPE_CHECKING:
 
 Settings = dict[str, Any]
 
-KINDS = {"agent": "sortinterp.sweeps.agent_runs", "sorter": "sortinterp.sweeps.sorter_runs"}
-
 
 class RunKind:
-    """The base of each kind. Its module holds one instance, `KIND`.
+    """What a sweep needs to know about a kind of run.
 
     A run is whatever `plan` returns: a frozen, hashable, picklable dataclass with `steps`, `snapshots` and `device`.
 
@@ -33,9 +45,9 @@ class RunKind:
     """
 
     name: ClassVar[str]
-    defaults: ClassVar[Mapping[str, Any]]
-    named: ClassVar[tuple[str, ...]]
-    follows: ClassVar[Mapping[str, str]] = {}
+    defaults: Mapping[str, Any]
+    named = ("length", "d_model", "steps", "seed")
+    follows: ClassVar[Mapping[str, str]] = {"d_head": "d_model"}
     headline: ClassVar[tuple[str, ...]]
 
     def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> Any:
@@ -66,6 +78,105 @@ class RunKind:
         """Warn of anything in the finished table that the user should know."""
 
 
+_AGENT_SHAPE = {"length": 6, "d_model": 32, "n_layers": 1, "n_heads": 1, "d_head": None}
+
+
+class AgentRuns(RunKind):
+    """Agents. The training layer says which of them train together."""
+
+    name = "agent"
+    defaults = _AGENT_SHAPE | {"steps": 1_000_000, "seed": 0} | dataclasses.asdict(PPOSettings())
+    headline = ("accuracy", "sorted_share", "order", "order_null", "top1", "top1_null", "top2", "top2_null")
+
+    def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> AgentRun:
+        architecture = agent_architecture(**{name: settings[name] for name in _AGENT_SHAPE})
+        rest = {name: value for name, value in settings.items() if name not in _AGENT_SHAPE}
+        return plan_run(architecture, snapshots=snapshots, engine=engine, device=device, **rest)
+
+    def settings(self, run: AgentRun) -> Settings:
+        shape = {name: getattr(run.architecture, "n_ctx" if name == "length" else name) for name in _AGENT_SHAPE}
+        return shape | {"steps": run.steps, "seed": run.seed} | vars(run.settings)
+
+    def train(self, runs: Sequence[AgentRun], on_steps: Callable[[int], None] | None) -> Sequence[Agent | Exception]:
+        return train_population(list(runs), on_steps)
+
+    def score(self, model: Agent) -> dict[str, Any]:
+        return evaluate(model).to_dict() | {"ever_sorted": not never_sorted(model)}
+
+    def groups(self, runs: Sequence[AgentRun], workers: int) -> list[list[AgentRun]]:
+        return populations(list(runs), workers)
+
+    def threads(self, runs: Sequence[AgentRun], cores: int) -> int:
+        return cores if all(run.engine == "kernel" for run in runs) else 1  # torch spreads a population by itself
+
+    def review(self, table: pd.DataFrame) -> None:
+        if "ever_sorted" in table and (count := int(table.ever_sorted.eq(False).sum())):
+            warnings.warn(f"in {count} of {len(table)} runs, {NEVER_SORTED}", NeverSortedWarning, stacklevel=4)
+
+
+_SORTER_SHAPE: Settings = {"length": 10, "vocab": 10, "n_layers": 3, "n_heads": 1, "d_model": 50}
+_SORTER_SHAPE |= {"d_head": None, "d_mlp": None, "attn_only": False}
+_SORTER_TRAINING: Settings = {"l1": 0.0, "learning_rate": 1e-3, "weight_decay": 0.01, "batch_size": 256}
+_SORTER_TRAINING |= {"max_grad_norm": 10.0, "unique": False, "one_hot_positions": False}
+
+
+@dataclass(frozen=True)
+class SorterRun:
+    """Everything that decides a trained sorter."""
+
+    architecture: Architecture
+    settings: SorterSettings
+    steps: int
+    seed: int
+    snapshots: tuple[int, ...]
+    device: str
+    engine: str = "torch"
+
+
+class SorterRuns(RunKind):
+    """Sorters. They train one at a time, since torch spreads each over the cores."""
+
+    name = "sorter"
+    defaults = _SORTER_SHAPE | {"steps": 300, "seed": 0} | _SORTER_TRAINING
+    headline = ("sequence_accuracy", "token_accuracy", "sparsity", "residual_size")
+
+    def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> SorterRun:
+        checks.one_of("a sorter's engine", engine, [None, "torch"])
+        architecture = sorter_architecture(**{name: settings[name] for name in _SORTER_SHAPE})
+        training = SorterSettings(**{name: settings[name] for name in _SORTER_TRAINING})
+        training.task(architecture)
+        steps = checks.whole("steps", settings["steps"])
+        seed = checks.seed(settings["seed"])
+        return SorterRun(
+            architecture, training, steps, seed, checked_snapshots(snapshots, steps), checked_device(device)
+        )
+
+    def settings(self, run: SorterRun) -> Settings:
+        shape = run.architecture
+        values = vars(shape) | vars(run.settings) | {"steps": run.steps, "seed": run.seed}
+        values |= {"length": shape.n_ctx, "vocab": shape.d_vocab_out, "attn_only": shape.d_mlp is None}
+        return {name: values[name] for name in self.defaults}
+
+    def train(self, runs: Sequence[SorterRun], on_steps: Callable[[int], None] | None) -> list[Sorter | Exception]:
+        return [_trained(run, on_steps) for run in runs]
+
+    def score(self, model: Sorter) -> dict[str, Any]:
+        last = {name: float(model.training.history[name][-1]) for name in ("loss", "sparsity", "residual_size")}
+        return evaluate_sorter(model).to_dict() | last
+
+
+def _trained(run: SorterRun, on_steps: Callable[[int], None] | None) -> Sorter | Exception:
+    start = initial_sorter(run.architecture, run.seed, run.settings)
+    try:
+        return train_from(start, run.steps, snapshots=run.snapshots, device=run.device, on_steps=on_steps)
+    except TrainingDiverged as error:
+        return error
+
+
+AGENTS, SORTERS = AgentRuns(), SorterRuns()
+KINDS = {kind.name: kind for kind in (AGENTS, SORTERS)}
+
+
 def run_kind(name: str) -> RunKind:
     """The kind of run with this name."""
-    return importlib.import_module(KINDS[checks.one_of("kind", name, KINDS)]).KIND
+    return KINDS[checks.one_of("kind", name, KINDS)]

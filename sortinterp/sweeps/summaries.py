@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from sortinterp.sweeps.kinds import KINDS, run_kind
+from sortinterp.sweeps.kinds import KINDS
 
 
 def varied_settings(runs: pd.DataFrame) -> list[str]:
     """The settings that differ between the runs of a sweep, but for the seed and any that only follows another."""
     columns = list(runs.columns)
-    kinds = (run_kind(name) for name in KINDS) if "engine" in columns else ()
+    kinds = KINDS.values() if "engine" in columns else ()
     if (kind := next((each for each in kinds if set(each.defaults) <= set(columns)), None)) is None:
         return []
     following = {name for name, other in kind.follows.items() if runs[name].equals(runs[other])}

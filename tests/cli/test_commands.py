@@ -10,7 +10,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp import cli
-from sortinterp.cli import studies
+from sortinterp.cli import commands
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent
@@ -131,7 +131,7 @@ def test_a_mistake_is_one_clear_line(run, tmp_path, line, message):
 
 def test_a_scheduler_that_does_not_answer(run, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(studies, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(commands, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         status, _, errors = run(f"sweep runs --scheduler 127.0.0.1:{deaf.getsockname()[1]}")
@@ -142,5 +142,5 @@ def test_a_scheduler_that_does_not_answer(run, monkeypatch):
     ("options", "hint"), [("--steps 1B", True), ("--steps 1M", False), ("--steps 1B --device cpu", False)]
 )
 def test_a_large_sweep_points_to_an_idle_gpu(run, monkeypatch, options, hint):
-    monkeypatch.setattr(studies, "_has_gpu", lambda: True)
+    monkeypatch.setattr(commands, "_has_gpu", lambda: True)
     assert ("--device cuda" in run(f"sweep agent.safetensors {options}")[2]) == hint  # refused before it trains

@@ -11,8 +11,8 @@ import safetensors.numpy
 import sortinterp as si
 from sortinterp.models import storage
 from sortinterp.sweeps import folder as folder_module
-from sortinterp.sweeps.agent_runs import KIND
 from sortinterp.sweeps.folder import SweepFolder
+from sortinterp.sweeps.kinds import AGENTS
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1" / "sweep"
 GRID = {"length": 3, "d_model": 4, "steps": 2048, "seed": [0, 1], "gamma": [0.99, 0.5]}
@@ -22,7 +22,7 @@ NAME = "length=3-d_model=4-steps=2048-seed=0.safetensors"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """A copy of a folder that the first release wrote, in which nothing may train."""
-    monkeypatch.setattr(KIND, "train", lambda *_: pytest.fail("a run was trained"))
+    monkeypatch.setattr(AGENTS, "train", lambda *_: pytest.fail("a run was trained"))
     return shutil.copytree(FORMAT_1, tmp_path / "sweep")
 
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sortinterp.sweeps.agent_runs import KIND, AgentRuns
 from sortinterp.sweeps.grid import plan_grid, run_name
+from sortinterp.sweeps.kinds import AGENTS, AgentRuns
 
 
 def names(**grid):
-    return [planned.name for planned in plan_grid(KIND, grid, None, None)]
+    return [planned.name for planned in plan_grid(AGENTS, grid, None, None)]
 
 
 @pytest.mark.parametrize(
@@ -44,18 +44,18 @@ def test_different_runs_have_different_names_of_bounded_length(rates):
 
 def test_a_setting_that_is_added_later_leaves_names_unchanged():
     class Later(AgentRuns):
-        defaults = KIND.defaults | {"dropout": 0.0}
+        defaults = AGENTS.defaults | {"dropout": 0.0}
 
-    (planned,) = plan_grid(KIND, {"gamma": 0.5}, None, None)
+    (planned,) = plan_grid(AGENTS, {"gamma": 0.5}, None, None)
     assert run_name(Later(), planned.settings | {"dropout": 0.0}) == planned.name
     assert run_name(Later(), planned.settings | {"dropout": 0.1}) != planned.name
 
 
 def test_snapshots_are_no_axis_and_each_run_takes_those_that_it_reaches():
-    planned = plan_grid(KIND, {"steps": [100, 1000], "snapshots": [500, 0]}, None, None)
+    planned = plan_grid(AGENTS, {"steps": [100, 1000], "snapshots": [500, 0]}, None, None)
     assert [each.run.snapshots for each in planned] == [(0,), (0, 500)]
 
 
 def test_the_machine_that_submits_to_a_cluster_needs_no_gpu():
-    (planned,) = plan_grid(KIND, {}, None, "cuda", remote=True)
+    (planned,) = plan_grid(AGENTS, {}, None, "cuda", remote=True)
     assert (planned.run.engine, planned.run.device) == ("torch", "cuda")

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.sweeps.agent_runs import KIND
+from sortinterp.sweeps.kinds import AGENTS
 
 
 @pytest.fixture
 def runs():
     rows = [
-        {**KIND.defaults, "length": length, "d_model": width, "d_head": width, "seed": seed, "engine": "kernel"}
+        {**AGENTS.defaults, "length": length, "d_model": width, "d_head": width, "seed": seed, "engine": "kernel"}
         | {"order": length / 10 + width / 1000 + seed / 100, "order_null": 1 / length}
         for length, width, seed in itertools.product([6, 8], [2, 32], range(3))
     ]

@@ -9,8 +9,8 @@ import pytest
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.sweeps.agent_runs import KIND
 from sortinterp.sweeps.folder import SweepFolder
+from sortinterp.sweeps.kinds import AGENTS
 from sortinterp.sweeps.sweep import FailedRunsWarning
 from sortinterp.training.ppo.runs import NeverSortedWarning
 
@@ -35,9 +35,9 @@ def folder(first, tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """The runs that are trained and the models that are scored."""
-    done, train, score = {"trained": [], "scored": []}, KIND.train, KIND.score
-    monkeypatch.setattr(KIND, "train", lambda runs, on_steps: done["trained"].extend(runs) or train(runs, on_steps))
-    monkeypatch.setattr(KIND, "score", lambda model: done["scored"].append(model) or score(model))
+    done, train, score = {"trained": [], "scored": []}, AGENTS.train, AGENTS.score
+    monkeypatch.setattr(AGENTS, "train", lambda runs, on_steps: done["trained"].extend(runs) or train(runs, on_steps))
+    monkeypatch.setattr(AGENTS, "score", lambda model: done["scored"].append(model) or score(model))
     return done
 
 
@@ -90,7 +90,7 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
 
 
 def test_a_run_that_another_process_holds_is_left_until_that_process_lets_go(tmp_path, work):
-    held = SweepFolder.create(tmp_path, KIND).lock("length=4-d_model=8-steps=4096-seed=1")
+    held = SweepFolder.create(tmp_path, AGENTS).lock("length=4-d_model=8-steps=4096-seed=1")
     with ThreadPoolExecutor(1) as caller:
         with held:
             pending = caller.submit(si.sweep, tmp_path, workers=1, **GRID)

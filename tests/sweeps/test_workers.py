@@ -14,7 +14,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp import cli
-from sortinterp.sweeps.agent_runs import KIND
+from sortinterp.sweeps.kinds import AGENTS
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -56,8 +56,8 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture
 def trained(monkeypatch):
-    runs, train = [], KIND.train
-    monkeypatch.setattr(KIND, "train", lambda group, on_steps: runs.extend(group) or train(group, on_steps))
+    runs, train = [], AGENTS.train
+    monkeypatch.setattr(AGENTS, "train", lambda group, on_steps: runs.extend(group) or train(group, on_steps))
     return runs
 
 
@@ -71,14 +71,14 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_the_same_call_ends_it(unbrok
 
 
 def test_two_processes_share_one_folder_and_its_work(unbroken, tmp_path, trained, monkeypatch):
-    train = KIND.train
+    train = AGENTS.train
 
     def train_beside_the_other(group, on_steps):
         other.send_signal(signal.SIGCONT)
         wait_until(lambda: len(models(tmp_path)) > len(before))
         return train(group, on_steps)
 
-    monkeypatch.setattr(KIND, "train", train_beside_the_other)
+    monkeypatch.setattr(AGENTS, "train", train_beside_the_other)
     with sweeping(tmp_path, *OPTIONS, "--workers", "1") as other:
         wait_until(lambda: models(tmp_path))
         other.send_signal(signal.SIGSTOP)  # until this process trains too, so that neither can do all the work

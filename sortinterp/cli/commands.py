@@ -1,21 +1,143 @@
-"""The commands that work on many models."""
+"""The commands. What is slow to import is imported where it is used, so that `--help` is quick."""
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import sortinterp as si
+from sortinterp import checks
 from sortinterp.cli import options, typed
+from sortinterp.files import writable_file
+from sortinterp.models.storage import SUFFIX
+from sortinterp.progress import progress_bar
+from sortinterp.training.ppo.settings import PPOSettings
 
 _LARGE_SWEEP_STEPS = 500_000_000
 _CONNECT_SECONDS = 10
+
+NamedTraining = tuple[str, Callable[[], Any]]
+"""A file's default name, which is checked before any work, and the call that trains the model."""
+
+
+@options.with_settings
+def train(
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where to save.  [default: named by settings]")
+    ] = None,
+    start: Annotated[str | None, typer.Option("--from", metavar="MODEL", help="Go on training this agent.")] = None,
+    kind: options.Kind = "agent",
+    engine: options.Engine = None,
+    device: options.Device = None,
+    progress: options.Progress = None,
+    others: options.Others = None,
+    **settings: Any,
+) -> None:
+    """Train one model, save it and print its scores."""
+    texts = options.typed_settings(settings, others)
+    given = {
+        name: (typed.values if name == "snapshots" else typed.one_value)(name, text) for name, text in texts.items()
+    }
+    if start is None:
+        name, run = _new_training(kind, given, engine, device, progress)
+    else:
+        checks.one_of("with --from, kind", kind, ["agent"])
+        name, run = _continued_training(start, given, engine, device, progress)
+    file = writable_file(name if out is None else out)
+    if out is None and file.exists():
+        raise FileExistsError(f"{file} exists. To replace it, name it with --out.")
+    model = run()
+    print(f"Saved {model!r} to {model.save(file)}")
+    print(repr(si.evaluate(model)))
+
+
+def _new_training(
+    kind: str, settings: dict[str, Any], engine: str | None, device: str | None, progress: bool | None
+) -> NamedTraining:
+    from sortinterp.sweeps.grid import plan_grid
+    from sortinterp.sweeps.kinds import run_kind
+    from sortinterp.training.ppo.runs import NEVER_SORTED, NeverSortedWarning, never_sorted
+
+    (planned,) = plan_grid(run_kind(kind), settings, engine, device)
+
+    def run() -> Any:
+        with progress_bar(planned.run.steps, "training", "step", progress) as bar:
+            (model,) = run_kind(kind).train([planned.run], lambda steps: bar.update(min(steps, bar.total - bar.n)))
+        if isinstance(model, Exception):
+            raise model
+        if isinstance(model, si.Agent) and never_sorted(model):
+            warnings.warn(NEVER_SORTED, NeverSortedWarning, stacklevel=1)
+        return model
+
+    return f"{kind}-{planned.name}{SUFFIX}", run
+
+
+def _continued_training(
+    source: str, settings: dict[str, Any], engine: str | None, device: str | None, progress: bool | None
+) -> NamedTraining:
+    agent = si.load(source)
+    if not isinstance(agent, si.Agent):
+        raise ValueError(f"--from takes an agent, but {source} holds a {agent.kind} model.")
+    if fixed := [name for name in settings if name not in ("steps", "seed", "snapshots", *PPOSettings.names())]:
+        raise ValueError(f"an agent that goes on training keeps its shape. Leave out {', '.join(fixed)}.")
+    if "steps" not in settings:
+        raise ValueError(f"--from needs --steps, the total to reach. This agent has had {agent.training.steps:,}.")
+    name = f"{Path(source).name.removesuffix(SUFFIX)}-to-{checks.whole('steps', settings['steps'])}{SUFFIX}"
+    return name, lambda: si.train_agent(agent, engine=engine, device=device, progress=progress, **settings)
+
+
+def evaluate(
+    model: options.Model, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Print a model's scores, each beside its null."""
+    found = si.evaluate(si.load(model))
+    fields = {name: typed.json_safe(value) for name, value in found.to_dict().items()}
+    print(json.dumps(fields, indent=2) if as_json else repr(found))
+
+
+def sort(
+    model: options.Model,
+    sequence: Annotated[list[str], typer.Argument(metavar="SEQUENCE", help="Such as 3,1,2 or 3 1 2 or '[3, 1, 2]'.")],
+) -> None:
+    """Sort a sequence with a model. For an agent, print each swap."""
+    items, loaded = typed.sequence(" ".join(sequence)), si.load(model)
+    if not isinstance(loaded, si.Agent):
+        print(*loaded(items))
+        return
+    if words := [item for item in items if isinstance(item, str)]:
+        raise ValueError(f"an agent sorts numbers, but got {words[0]!r}. Write a sequence as 3,1,2 or '3 1 2'.")
+    episode = loaded.sort(items)
+    rows = [" ".join(str(item).removesuffix(".0") for item in state) for state in episode.states]
+    for row, action in zip(rows, episode.actions, strict=False):
+        print(f"{row}   swap {action} and {action + 1}")
+    swaps = f"{len(episode.actions)} swap{'s' * (len(episode.actions) != 1)}"
+    print(f"{rows[-1]}   " + (f"sorted in {swaps}" if episode.sorted else f"not sorted: in a loop after {swaps}"))
+
+
+def explore(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Agents: files or pretrained names.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "explorer.html",
+) -> None:
+    """Write an offline page to run agents and edit their attention."""
+    stems = [Path(model).name.removesuffix(".safetensors") for model in models]
+    names = stems if len(set(stems)) == len(stems) else models
+    print(f"Wrote {si.views.explorer(dict(zip(names, map(si.load, models), strict=True))).save(out)}")
+
+
+def pretrained() -> None:
+    """List the models that ship with sortinterp."""
+    table = si.pretrained()
+    for name, description in zip(table.name, table.description, strict=True):
+        print(f"{name:<{table.name.str.len().max()}}  {description}")
 
 
 @options.with_settings
@@ -64,9 +186,7 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="FILE", help="The page.  [default: OUT/report.html]")] = None,
 ) -> None:
     """Write an offline HTML report on a sweep."""
-    from sortinterp.workflows.report import report as write_report
-
-    print(f"Report: {write_report(folder, out=out)}")
+    print(f"Report: {si.report(folder, out=out)}")
 
 
 def reproduce(
@@ -83,14 +203,13 @@ def reproduce(
     from sortinterp.papers.study import study_named
     from sortinterp.studies.claims import readable
     from sortinterp.sweeps.sweep import Resources, plan_grids
-    from sortinterp.workflows.reproduce import reproduce as run_study
 
     declared = study_named(study)
     with _cluster(scheduler) as executor:
         resources = Resources(workers, executor, engine, device, progress)  # type: ignore[arg-type]
         sweeps = declared.sweeps(quick).values()
         _point_to_idle_gpu([run for each in sweeps for run in plan_grids(each.kind, each.grids, resources)], resources)
-        done = run_study(study, f"runs/{study}" if out is None else out, quick=quick, **vars(resources))
+        done = si.reproduce(study, f"runs/{study}" if out is None else out, quick=quick, **vars(resources))
     _print_means(done.results, declared.headline)
     for row in readable(done.claims).to_dict("records"):
         measured = f" (paper {row['Paper']}, ours {row['Ours']})" if row["Ours"] else ""
