@@ -3,7 +3,7 @@
 from sortinterp.rasp.compiled import CompiledModel
 from sortinterp.rasp.compiler.passes import compile
 from sortinterp.rasp.compiler.plan import CompileError
-from sortinterp.rasp.interpreter import evaluate, trace
+from sortinterp.rasp.interpreter import RASPExpr, evaluate, trace
 from sortinterp.rasp.language import (
     Aggregate,
     Comparison,
@@ -13,7 +13,6 @@ from sortinterp.rasp.language import (
     LinearSequenceMap,
     Map,
     Predicate,
-    RASPExpr,
     Select,
     Selector,
     SelectorAnd,
@@ -22,7 +21,6 @@ from sortinterp.rasp.language import (
     SelectorWidth,
     SequenceMap,
     SOp,
-    Value,
     categorical,
     indices,
     is_categorical,
@@ -36,6 +34,7 @@ from sortinterp.rasp.language import (
     tokens,
 )
 from sortinterp.rasp.library import first_descent, frac_prevs, histogram, largest_descent, reverse, sort, sort_unique
+from sortinterp.rasp.values import Value
 
 __all__ = [
     "Aggregate",

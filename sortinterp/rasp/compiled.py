@@ -6,7 +6,7 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -17,10 +17,52 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Network
 from sortinterp.models.protocol import AdaptedModel, chunks, stored_network
 from sortinterp.models.storage import ModelFile
-from sortinterp.rasp.graph import Label, Operation
+from sortinterp.rasp.interpreter import Names, RASPExpr
+from sortinterp.rasp.language import SOp
 from sortinterp.tasks.inputs import as_batch
 
 TEMPERATURE = 0.1  # logits are 0 or 1; divided by this, the chosen output has nearly all of the probability
+
+
+class Label(NamedTuple):
+    """What a residual dimension holds. `value` is None for a numerical operation, which has just one dimension."""
+
+    operation: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One step of a program, and where a model computes it.
+
+    Attributes:
+        name: Its name, which no other step of the program has.
+        kind: What it is, such as `"select"` or `"aggregate"`; `"helper"` if the compiler added it.
+        inputs: The names of the steps that it reads.
+        encoding: `"categorical"` or `"numerical"`; None for a selector, which has no residual dimensions.
+        layer: The layer that writes it; None for an embedding or a selector.
+        head: The attention head that computes it, if one does.
+        neurons: The MLP neurons that compute it, if any do.
+    """
+
+    name: str
+    kind: str
+    inputs: tuple[str, ...] = ()
+    encoding: str | None = None
+    layer: int | None = None
+    head: int | None = None
+    neurons: tuple[int, ...] = ()
+
+
+def operations_of(steps: list[RASPExpr], names: Names) -> list[Operation]:
+    """The records of the steps, as yet without places in a model."""
+    records: dict[str, Operation] = {}
+    for step in steps:
+        numerical = isinstance(step, SOp) and step.is_numerical and bool(step.children)
+        encoding = ("numerical" if numerical else "categorical") if isinstance(step, SOp) else None
+        inputs = tuple(names[child] for child in step.children)
+        records.setdefault(names[step], Operation(names[step], step.kind, inputs, encoding))
+    return list(records.values())
 
 
 @dataclass(frozen=True)
@@ -156,7 +198,10 @@ def can_run(architecture: Architecture) -> bool:
 def forward(
     architecture: Architecture, weights: Mapping[str, np.ndarray], tokens: Int[np.ndarray, "batch position"]
 ) -> tuple[Float[np.ndarray, "batch position d_model"], Float[np.ndarray, "batch position d_vocab_out"]]:
-    """The last residual stream and the logits, in the precision of the weights."""
+    """The last residual stream and the logits, in the precision of the weights.
+
+    It is in NumPy so that compiling, which takes a fifth of a second, need not wait seconds for torch to load.
+    """
     batch, positions = tokens.shape
     stream = (weights["embed.W_E"][tokens] + weights["pos_embed.W_pos"][:positions]).reshape(batch * positions, -1)
     for layer in range(architecture.n_layers):

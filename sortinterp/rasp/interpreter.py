@@ -1,185 +1,128 @@
-"""The interpreter: what a program means. It runs a batch at a time, and calls each function once per distinct value."""
+"""A program as a graph of steps, and the interpreter that runs them in order. `language.py` has the kinds of step."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from sortinterp import checks
-from sortinterp.rasp.graph import Names, walk
-from sortinterp.rasp.language import (
-    Aggregate,
-    Indices,
-    Map,
-    RASPExpr,
-    Select,
-    SelectorAnd,
-    SelectorNot,
-    SelectorOr,
-    SelectorWidth,
-    SequenceMap,
-    SOp,
-    Tokens,
-    Value,
-    checked,
-)
-from sortinterp.rasp.values import ROUNDING, apply, as_numbers, plain, tidy
+from sortinterp.rasp.values import Column, Matrix, NoValueError, coded, plain
 from sortinterp.tasks.inputs import as_batch
 
-Matrix = Bool[np.ndarray, "batch query key"]
+BOS = "BOS"
+_INPUTS = ("tokens", "indices")
 
 
-class Column(NamedTuple):
-    """An operation's value at each position of each input, as an index into `values`."""
+class Run(NamedTuple):
+    """A batch of inputs being interpreted. `known` holds the value of each step so far, by its `id`."""
 
-    codes: Int[np.ndarray, "batch length"]
-    values: Sequence[Value]
-
-    def row(self, number: int) -> list[Value]:
-        return [self.values[code] for code in self.codes[number]]
+    inputs: Column
+    mask: Bool[np.ndarray, "query key"]
+    known: dict[int, Any]
 
 
-class _Fault(Exception):
-    """A step has no value on the input in `row`."""
+class RASPExpr:
+    """A step of a program: an `SOp` or a `Selector`. Calling one on a sequence interprets it."""
 
-    def __init__(self, row: Any, reason: str) -> None:
-        self.row, self.reason = int(row), reason
+    kind = "expression"
+    described = "an SOp, such as rasp.tokens"  # what an error asks for
+    given_name: str | None = None
+    children: tuple[RASPExpr, ...] = ()
+    __array_ufunc__ = None  # so that a NumPy scalar on the left of an operator defers to us
 
+    @property
+    def name(self) -> str:
+        return self.given_name or self.kind
 
-def _coded(items: Iterable[Value], codes: np.ndarray) -> Column:
-    """The column in which code i stands for the i-th item, with repeats merged."""
-    places: dict[tuple[type, Value], int] = {}
-    merged = np.array([places.setdefault((type(item), item), len(places)) for item in items], np.int64)
-    return Column(merged[codes], [item for _, item in places])
+    def named(self, name: str) -> Self:
+        """A copy that goes by `name` in labels, views and errors."""
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"a name must be some text, but got {name!r}.")
+        return self.changed(given_name=name)
 
+    def changed(self, **fields: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(fields)
+        return twin
 
-def _first_row(found: Bool[np.ndarray, "batch ..."]) -> int:
-    return int(found.reshape(len(found), -1).any(axis=1).argmax())
+    def compute(self, run: Run, *given: Any) -> Column | Matrix:
+        """This step's value on a batch, from the values of its children."""
+        raise TypeError(f"{type(self).__name__} is not an operation of RASP.")
 
+    def __call__(self, sequence: Any, *, causal: bool = False) -> list[Any]:
+        return evaluate(self, sequence, causal=causal)
 
-def _tabulate(function: Callable[..., Value], columns: Sequence[Column]) -> tuple[list[Value], np.ndarray]:
-    """`function` of each combination of values that occurs, and which of those results each place has."""
-    sizes = [len(column.values) for column in columns]
-    joint = np.ravel_multi_index(tuple(column.codes for column in columns), sizes)
-    if np.prod(sizes) <= 16 * joint.size:  # marking is faster than sorting
-        occurs = np.zeros(np.prod(sizes), bool)
-        occurs[joint] = True
-        combinations, codes = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[joint]
-    else:
-        combinations, codes = np.unique(joint, return_inverse=True)
-    parts = zip(columns, np.unravel_index(combinations, sizes), strict=True)
-    results: list[Value] = []
-    for arguments in zip(*([column.values[code] for code in part.tolist()] for column, part in parts), strict=True):
-        try:
-            results.append(function(*arguments))
-        except Exception as error:
-            reason = f"given {' and '.join(map(repr, arguments))}, {error} ({type(error).__name__})."
-            raise _Fault(_first_row(codes == len(results)), reason) from error
-    return results, codes
+    def __bool__(self) -> bool:
+        raise TypeError("a RASP expression is not true or false. Write &, | and ~ in place of and, or and not.")
 
-
-def _map(step: Map | SequenceMap, inputs: Sequence[Column]) -> Column:
-    return _coded(*_tabulate(lambda *values: apply(step.f, values, numerical=step.is_numerical), inputs))
+    def __repr__(self) -> str:
+        inputs = f"({', '.join(child.name for child in self.children)})" if self.children else ""
+        return f"<{self.given_name} = {self.kind}{inputs}>" if self.given_name else f"<{self.kind}{inputs}>"
 
 
-def _select(step: Select, keys: Column, queries: Column) -> Matrix:
-    pairs = [Column(keys.codes[:, None, :], keys.values), Column(queries.codes[:, :, None], queries.values)]
-    results, codes = _tabulate(
-        lambda key, query: key is not None and query is not None and step.test(key, query), pairs
-    )
-    return np.array([bool(result) for result in results])[codes]
+def checked(expected: type[RASPExpr], role: str, value: Any) -> Any:
+    """`value`, if it is an expression of the expected class."""
+    if not isinstance(value, expected):
+        hint = " Call the function to get its program." if callable(value) and not isinstance(value, RASPExpr) else ""
+        raise TypeError(f"{role} must be {expected.described}, but got {value!r}.{hint}")
+    return value
 
 
-def _gather(step: Aggregate, selected: Matrix, source: Column) -> Column:
-    first = np.take_along_axis(source.codes, selected.argmax(axis=2), axis=1)
-    places: dict[Value, int] = {}
-    equal = np.array([places.setdefault(value, len(places)) for value in source.values])  # 1 and 1.0 do not clash
-    if (clash := selected & (equal[source.codes][:, None, :] != equal[first][:, :, None])).any():
-        row, query, key = np.argwhere(clash)[0]
-        one, other = source.values[first[row, query]], source.values[source.codes[row, key]]
-        raise _Fault(
-            row,
-            f"position {query} selects both {one!r} and {other!r}, but a categorical aggregate can copy only one "
-            "value. Select fewer positions, or wrap it in rasp.numerical to take their mean.",
-        )
-    return _coded([*source.values, plain(step.default)], np.where(selected.any(axis=2), first, len(source.values)))
+def walk(programs: Iterable[RASPExpr]) -> list[RASPExpr]:
+    """Every step of the programs once, each after its inputs."""
+    done: dict[int, RASPExpr] = {}
+    stack = list(programs)[::-1]
+    while stack:
+        waiting = [child for child in stack[-1].children if id(child) not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            step = stack.pop()
+            done.setdefault(id(step), step)
+    return list(done.values())
 
 
-def _average(step: Aggregate, selected: Matrix, source: Column) -> Column:
-    numbers = as_numbers(source.values)[source.codes]
-    if (unfit := selected & np.isnan(numbers)[:, None, :]).any():
-        row, query, key = np.argwhere(unfit)[0]
-        value = source.values[source.codes[row, key]]
-        raise _Fault(row, f"position {query} selects {value!r}, but only numbers can be averaged.")
-    counts = selected.sum(axis=2)
-    terms = np.nan_to_num(numbers)
-    sums, sizes = (np.einsum("bqk,bk->bq", selected, each) for each in (terms, np.abs(terms)))
-    sums[np.abs(sums) <= ROUNDING * sizes] = 0
-    means, codes = np.unique(sums / np.maximum(counts, 1), return_inverse=True)
-    return _coded([*map(tidy, means.tolist()), plain(step.default)], np.where(counts > 0, codes, len(means)))
+class Names:
+    """A different name for each step: a second `map` is `map_2`."""
 
+    def __init__(self, steps: Iterable[RASPExpr]) -> None:
+        self._taken = {*_INPUTS, BOS}
+        self._names: dict[int, str] = {}
+        for step in sorted(steps, key=lambda step: step.given_name is None):  # the user's names come first
+            self._names[id(step)] = step.kind if step.kind in _INPUTS else self.fresh(step.name)
 
-def _check_promises(step: Aggregate, selected: Matrix, keys: Column | None, masked: bool) -> None:
-    if step.rearranges and masked:
-        raise _Fault(0, "every position needs to see the whole input. Leave causal=False.")
-    if keys is not None:
-        places: dict[Value, int] = {}
-        equal = np.array([places.setdefault(value, len(places)) for value in keys.values])[keys.codes]
-        if (repeats := np.diff(np.sort(equal), axis=1) == 0).any():
-            values = keys.row(row := _first_row(repeats))
-            value = max(values, key=values.count)
-            raise _Fault(row, f"it takes distinct values, but {value!r} is repeated. For repeats, use rasp.sort().")
-    if step.rearranges and (empty := ~selected.any(axis=2)).any():
-        row, query = np.argwhere(empty)[0]
-        raise _Fault(row, f"no item goes to position {query}. Its keys must have an order, and not be None.")
+    def fresh(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._taken:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._taken.add(name)
+        return name
 
-
-def _step(step: RASPExpr, known: dict[int, Any], inputs: Column, mask: np.ndarray) -> Any:
-    given = [known[id(child)] for child in step.children]
-    length = inputs.codes.shape[1]
-    constant: Any = step
-    if getattr(step, "check_length", False) and len(constant.value) != length:
-        raise _Fault(0, f"the constant has {len(constant.value)} items. Pass check_length=False to allow fewer.")
-    match step:
-        case Tokens():
-            return inputs
-        case Indices():
-            return Column(np.broadcast_to(np.arange(length), inputs.codes.shape), range(length))
-        case Map() | SequenceMap():
-            return _map(step, given)
-        case Select():
-            return _select(step, *given) & mask
-        case SelectorAnd():
-            return given[0] & given[1]
-        case SelectorOr():
-            return given[0] | given[1]
-        case SelectorNot():
-            return ~given[0] & mask
-        case SelectorWidth():
-            return Column(given[0].sum(axis=2), range(length + 1))
-        case Aggregate():
-            _check_promises(step, given[0], known.get(id(step.distinct_keys)), masked=not mask.all())
-            return (_average if step.is_numerical else _gather)(step, *given)
-    raise TypeError(f"{type(step).__name__} is not an operation of RASP.")
+    def __getitem__(self, step: RASPExpr) -> str:
+        return self._names[id(step)]
 
 
 def interpret(steps: list[RASPExpr], names: Names, inputs: Column, *, causal: bool) -> dict[int, Any]:
     """The `Column` of each SOp and the `Matrix` of each selector, by the `id` of the step."""
     length = inputs.codes.shape[1]
     mask = np.tri(length, dtype=bool) if causal else np.ones((length, length), bool)
-    known: dict[int, Any] = {}
+    run = Run(inputs, mask, {})
     for step in steps:
         try:
-            known[id(step)] = _step(step, known, inputs, mask)
-        except _Fault as fault:
+            run.known[id(step)] = step.compute(run, *(run.known[id(child)] for child in step.children))
+        except NoValueError as fault:
             where = f"{names[step]!r} has no value on the input {inputs.row(fault.row)}"
             raise ValueError(f"{where}{' under a causal mask' * causal}: {fault.reason}") from fault.__cause__
-    return known
+    return run.known
 
 
 def _on_one(program: RASPExpr, sequence: Any, causal: bool) -> list[tuple[str, list[Any]]]:
-    steps = walk([program if isinstance(program, RASPExpr) else checked(SOp, "the program", program)])
+    steps = walk([checked(RASPExpr, "the program", program)])
     names = Names(steps)
     given = list(sequence) if isinstance(sequence, str) else sequence
     batch = as_batch(given := list(given) if hasattr(given, "__next__") else given)
@@ -188,7 +131,7 @@ def _on_one(program: RASPExpr, sequence: Any, causal: bool) -> list[tuple[str, l
     items = [plain(item) for item in given]
     if not items:
         return [(names[step], []) for step in steps]
-    known = interpret(steps, names, _coded(items, np.arange(len(items))[None]), causal=checks.flag("causal", causal))
+    known = interpret(steps, names, coded(items, np.arange(len(items))[None]), causal=checks.flag("causal", causal))
     results = (known[id(step)] for step in steps)
     rows = (result.row(0) if isinstance(result, Column) else result[0].tolist() for result in results)
     return [(names[step], row) for step, row in zip(steps, rows, strict=True)]

@@ -1,51 +1,18 @@
-"""The position-by-position expressions of RASP, spelled as in Tracr. They describe a program, and run nothing."""
+"""The operations of RASP, spelled as in Tracr, and what each computes."""
 
 from __future__ import annotations
 
-import copy
 import enum
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
+
+import numpy as np
 
 from sortinterp import checks
-from sortinterp.rasp.values import ROUNDING, Value
-
-
-class RASPExpr:
-    """A step of a program: an `SOp` or a `Selector`. Calling one on a sequence interprets it."""
-
-    kind = "expression"
-    given_name: str | None = None
-    children: tuple[RASPExpr, ...] = ()
-    __array_ufunc__ = None  # so that a NumPy scalar on the left of an operator defers to us
-
-    @property
-    def name(self) -> str:
-        return self.given_name or self.kind
-
-    def named(self, name: str) -> Self:
-        """A copy that goes by `name` in labels, views and errors."""
-        if not isinstance(name, str) or not name:
-            raise ValueError(f"a name must be some text, but got {name!r}.")
-        return self.changed(given_name=name)
-
-    def changed(self, **fields: Any) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(fields)
-        return twin
-
-    def __call__(self, sequence: Any, *, causal: bool = False) -> list[Any]:
-        from sortinterp.rasp.interpreter import evaluate
-
-        return evaluate(self, sequence, causal=causal)
-
-    def __bool__(self) -> bool:
-        raise TypeError("a RASP expression is not true or false. Write &, | and ~ in place of and, or and not.")
-
-    def __repr__(self) -> str:
-        inputs = f"({', '.join(child.name for child in self.children)})" if self.children else ""
-        return f"<{self.given_name} = {self.kind}{inputs}>" if self.given_name else f"<{self.kind}{inputs}>"
+from sortinterp.rasp import values
+from sortinterp.rasp.interpreter import RASPExpr, Run, checked
+from sortinterp.rasp.values import ROUNDING, Column, Matrix, NoValueError, Value
 
 
 def _elementwise(function: Callable[[Value, Value], Value], *, reflected: bool = False) -> Any:
@@ -96,15 +63,6 @@ class SOp(RASPExpr):
         return Map(abs, self)
 
 
-def checked(expected: type, role: str, value: Any) -> Any:
-    """`value`, if it is an expression of the expected class."""
-    if not isinstance(value, expected):
-        wanted = "an SOp, such as rasp.tokens" if expected is SOp else "a selector, such as rasp.Select(...)"
-        hint = " Call the function to get its program." if callable(value) and not isinstance(value, RASPExpr) else ""
-        raise TypeError(f"{role} must be {wanted}, but got {value!r}.{hint}")
-    return value
-
-
 def checked_function(role: str, value: Any) -> Any:
     if isinstance(value, RASPExpr) or not callable(value):
         raise TypeError(f"{role} must be a function of values, but got {value!r}. Check the order of the arguments.")
@@ -114,9 +72,15 @@ def checked_function(role: str, value: Any) -> Any:
 class Tokens(SOp):
     kind = "tokens"
 
+    def compute(self, run: Run, *given: Any) -> Column:
+        return run.inputs
+
 
 class Indices(SOp):
     kind = "indices"
+
+    def compute(self, run: Run, *given: Any) -> Column:
+        return Column(np.broadcast_to(np.arange(len(run.mask)), run.inputs.codes.shape), range(len(run.mask)))
 
 
 tokens, indices = Tokens(), Indices()
@@ -154,6 +118,9 @@ class Map(SOp):
             self.f, self.inner = _Chain.of(inner.f, f), inner.inner
         self.children = (self.inner,)
 
+    def compute(self, run: Run, *given: Any) -> Column:
+        return values.mapped(self.f, given, numerical=self.is_numerical)
+
 
 class SequenceMap(SOp):
     """`f` of the values of `fst` and `snd` at each position; None if either is None.
@@ -168,6 +135,9 @@ class SequenceMap(SOp):
     def __init__(self, f: Callable[[Value, Value], Value], fst: SOp, snd: SOp) -> None:
         self.f = checked_function("SequenceMap's f", f)
         self.fst, self.snd = self.children = checked(SOp, "fst", fst), checked(SOp, "snd", snd)
+
+    def compute(self, run: Run, *given: Any) -> Column:
+        return values.mapped(self.f, given, numerical=self.is_numerical)
 
 
 class LinearSequenceMap(SequenceMap):
@@ -218,6 +188,15 @@ class ConstantSOp(Map):
     def __init__(self, value: Sequence[Value], check_length: bool = True) -> None:
         self.value, self.check_length = list(value), check_length
         super().__init__(self.value.__getitem__, indices)
+
+    def compute(self, run: Run, *given: Any) -> Column:
+        _check_constant_length(self, run)
+        return super().compute(run, *given)
+
+
+def _check_constant_length(step: ConstantSOp | ConstantSelector, run: Run) -> None:
+    if step.check_length and len(step.value) != len(run.mask):
+        raise NoValueError(0, f"the constant has {len(step.value)} items. Pass check_length=False to allow fewer.")
 
 
 def numerical(sop: SOp) -> SOp:
@@ -315,6 +294,8 @@ class Selector(RASPExpr):
         [[False, True], [True, False]]
     """
 
+    described = "a selector, such as rasp.Select(...)"
+
     def __and__(self, other: Selector) -> Selector:
         return SelectorAnd(self, other)
 
@@ -341,6 +322,9 @@ class Select(Selector):
         # Calling through the enum is several times slower, and a predicate is called for every pair of values.
         self.test = _COMPARISONS[predicate.value] if isinstance(predicate, Comparison) else predicate
 
+    def compute(self, run: Run, *given: Any) -> Matrix:
+        return values.selected_by(self.test, *given) & run.mask
+
 
 class ConstantSelector(Select):
     """The matrix `value`. With `check_length`, an input must have as many items as `value` has rows.
@@ -356,6 +340,10 @@ class ConstantSelector(Select):
         self.value, self.check_length = [list(row) for row in value], check_length
         super().__init__(indices, indices, lambda key, query: self.value[query][key])
 
+    def compute(self, run: Run, *given: Any) -> Matrix:
+        _check_constant_length(self, run)
+        return super().compute(run, *given)
+
 
 class _SelectorPair(Selector):
     def __init__(self, fst: Selector, snd: Selector) -> None:
@@ -367,11 +355,17 @@ class SelectorAnd(_SelectorPair):
 
     kind = "selector_and"
 
+    def compute(self, run: Run, *given: Any) -> Matrix:
+        return given[0] & given[1]
+
 
 class SelectorOr(_SelectorPair):
     """What either selector selects: `fst | snd`."""
 
     kind = "selector_or"
+
+    def compute(self, run: Run, *given: Any) -> Matrix:
+        return given[0] | given[1]
 
 
 class SelectorNot(Selector):
@@ -381,6 +375,9 @@ class SelectorNot(Selector):
 
     def __init__(self, inner: Selector) -> None:
         (self.inner,) = self.children = (checked(Selector, "inner", inner),)
+
+    def compute(self, run: Run, *given: Any) -> Matrix:
+        return ~given[0] & run.mask
 
 
 class SelectorWidth(SOp):
@@ -395,6 +392,9 @@ class SelectorWidth(SOp):
 
     def __init__(self, selector: Selector) -> None:
         (self.selector,) = self.children = (checked(Selector, "SelectorWidth's input", selector),)
+
+    def compute(self, run: Run, *given: Any) -> Column:
+        return Column(given[0].sum(axis=2), range(len(run.mask) + 1))
 
 
 class Aggregate(SOp):
@@ -415,6 +415,17 @@ class Aggregate(SOp):
     def __init__(self, selector: Selector, sop: SOp, default: Value = None) -> None:
         self.selector, self.sop = checked(Selector, "selector", selector), checked(SOp, "sop", sop)
         self.children, self.default, self.is_numerical = (selector, sop), default, sop.is_numerical
+
+    def compute(self, run: Run, *given: Any) -> Column:
+        selected, source = given
+        if self.rearranges and not run.mask.all():
+            raise NoValueError(0, "every position needs to see the whole input. Leave causal=False.")
+        if self.distinct_keys is not None:
+            values.check_distinct(run.known[id(self.distinct_keys)])
+        if self.rearranges and (empty := ~selected.any(axis=2)).any():
+            row, query = np.argwhere(empty)[0]
+            raise NoValueError(row, f"no item goes to position {query}. Its keys must have an order, and not be None.")
+        return (values.averaged if self.is_numerical else values.gathered)(selected, source, self.default)
 
 
 length = SelectorWidth(Select(indices, indices, Comparison.TRUE).named("everything")).named("length")

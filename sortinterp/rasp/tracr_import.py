@@ -12,8 +12,7 @@ import numpy as np
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Network, Weights, check_finite
-from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel
-from sortinterp.rasp.graph import Label, Operation
+from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel, Label, Operation
 from sortinterp.rasp.values import plain
 
 _SHARE = "_selector_width_attn_output"  # how Tracr's name for the head of a count ends

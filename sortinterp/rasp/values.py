@@ -1,14 +1,18 @@
-"""Values as the interpreter and the compiler both see them."""
+"""What RASP computes with: single values, and columns that hold a value for each position of a batch of inputs.
+
+A function is called once for each distinct value of a column, however large the batch.
+"""
 
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 Value = Any
 ROUNDING = 1e-13  # a difference this small, beside the numbers that made it, is floating point's
@@ -24,7 +28,7 @@ def is_number(value: Value) -> bool:
 
 
 @functools.lru_cache(maxsize=2**16)
-def tidy(number: float) -> float:
+def without_rounding(number: float) -> float:
     """The simple fraction that `number` is within rounding of, or else its first 12 digits.
 
     So a mean does not depend on the order of its sum, and `2/3 - 1/3 == 1/3` holds in a program as in its weights.
@@ -45,7 +49,7 @@ def apply(function: Callable[..., Value], arguments: Iterable[Value], *, numeric
         hash(result)
     except TypeError:
         raise TypeError(f"its value {result!r} is not hashable; use a number, text or a tuple") from None
-    return tidy(result) if numerical and isinstance(result, float) else result
+    return without_rounding(result) if numerical and isinstance(result, float) else result
 
 
 def in_order(values: Iterable[Value]) -> tuple[Value, ...]:
@@ -62,3 +66,113 @@ def in_order(values: Iterable[Value]) -> tuple[Value, ...]:
 def as_numbers(values: Iterable[Value]) -> np.ndarray:
     """The values as floats, with NaN for any that is not a number."""
     return np.array([float(value) if is_number(value) else np.nan for value in values])
+
+
+Matrix = Bool[np.ndarray, "batch query key"]
+
+
+class Column(NamedTuple):
+    """An operation's value at each position of each input, as an index into `values`."""
+
+    codes: Int[np.ndarray, "batch length"]
+    values: Sequence[Value]
+
+    def row(self, number: int) -> list[Value]:
+        return [self.values[code] for code in self.codes[number]]
+
+
+class NoValueError(Exception):
+    """A step has no value on the input in `row`."""
+
+    def __init__(self, row: Any, reason: str) -> None:
+        self.row, self.reason = int(row), reason
+
+
+def coded(items: Iterable[Value], codes: np.ndarray) -> Column:
+    """The column in which code i stands for the i-th item, with repeats merged."""
+    places: dict[tuple[type, Value], int] = {}
+    merged = np.array([places.setdefault((type(item), item), len(places)) for item in items], np.int64)
+    return Column(merged[codes], [item for _, item in places])
+
+
+def _first_row(found: Bool[np.ndarray, "batch ..."]) -> int:
+    return int(found.reshape(len(found), -1).any(axis=1).argmax())
+
+
+def _tabulate(function: Callable[..., Value], columns: Sequence[Column]) -> tuple[list[Value], np.ndarray]:
+    """`function` of each combination of values that occurs, and which of those results each place has."""
+    sizes = [len(column.values) for column in columns]
+    joint = np.ravel_multi_index(tuple(column.codes for column in columns), sizes)
+    if np.prod(sizes) <= 16 * joint.size:  # marking is faster than sorting
+        occurs = np.zeros(np.prod(sizes), bool)
+        occurs[joint] = True
+        combinations, codes = np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[joint]
+    else:
+        combinations, codes = np.unique(joint, return_inverse=True)
+    parts = zip(columns, np.unravel_index(combinations, sizes), strict=True)
+    results: list[Value] = []
+    for arguments in zip(*([column.values[code] for code in part.tolist()] for column, part in parts), strict=True):
+        try:
+            results.append(function(*arguments))
+        except Exception as error:
+            reason = f"given {' and '.join(map(repr, arguments))}, {error} ({type(error).__name__})."
+            raise NoValueError(_first_row(codes == len(results)), reason) from error
+    return results, codes
+
+
+def mapped(function: Callable[..., Value], inputs: Sequence[Column], *, numerical: bool) -> Column:
+    """`function` of the inputs' values at each position."""
+    return coded(*_tabulate(lambda *values: apply(function, values, numerical=numerical), inputs))
+
+
+def selected_by(predicate: Callable[[Value, Value], Any], keys: Column, queries: Column) -> Matrix:
+    """Where `predicate(key, query)` is true."""
+    pairs = [Column(keys.codes[:, None, :], keys.values), Column(queries.codes[:, :, None], queries.values)]
+    results, codes = _tabulate(
+        lambda key, query: key is not None and query is not None and predicate(key, query), pairs
+    )
+    return np.array([bool(result) for result in results])[codes]
+
+
+def gathered(selected: Matrix, source: Column, default: Value) -> Column:
+    """The one value that each row selects, or `default` where it selects none."""
+    first = np.take_along_axis(source.codes, selected.argmax(axis=2), axis=1)
+    equal = _equal_values(source)
+    if (clash := selected & (equal[source.codes][:, None, :] != equal[first][:, :, None])).any():
+        row, query, key = np.argwhere(clash)[0]
+        one, other = source.values[first[row, query]], source.values[source.codes[row, key]]
+        raise NoValueError(
+            row,
+            f"position {query} selects both {one!r} and {other!r}, but a categorical aggregate can copy only one "
+            "value. Select fewer positions, or wrap it in rasp.numerical to take their mean.",
+        )
+    return coded([*source.values, plain(default)], np.where(selected.any(axis=2), first, len(source.values)))
+
+
+def averaged(selected: Matrix, source: Column, default: Value) -> Column:
+    """The mean of the numbers that each row selects, or `default` where it selects none."""
+    numbers = as_numbers(source.values)[source.codes]
+    if (unfit := selected & np.isnan(numbers)[:, None, :]).any():
+        row, query, key = np.argwhere(unfit)[0]
+        value = source.values[source.codes[row, key]]
+        raise NoValueError(row, f"position {query} selects {value!r}, but only numbers can be averaged.")
+    counts = selected.sum(axis=2)
+    terms = np.nan_to_num(numbers)
+    sums, sizes = (np.einsum("bqk,bk->bq", selected, each) for each in (terms, np.abs(terms)))
+    sums[np.abs(sums) <= ROUNDING * sizes] = 0
+    means, codes = np.unique(sums / np.maximum(counts, 1), return_inverse=True)
+    return coded([*map(without_rounding, means.tolist()), plain(default)], np.where(counts > 0, codes, len(means)))
+
+
+def _equal_values(column: Column) -> Int[np.ndarray, " value"]:
+    """A number for each of the column's values, which equal ones such as 1 and 1.0 share."""
+    places: dict[Value, int] = {}
+    return np.array([places.setdefault(value, len(places)) for value in column.values])
+
+
+def check_distinct(keys: Column) -> None:
+    """Refuse a column in which a value repeats within one input."""
+    if (repeats := np.diff(np.sort(_equal_values(keys)[keys.codes]), axis=1) == 0).any():
+        values = keys.row(row := _first_row(repeats))
+        value = max(values, key=values.count)
+        raise NoValueError(row, f"it takes distinct values, but {value!r} is repeated. For repeats, use rasp.sort().")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sortinterp import rasp
-from sortinterp.rasp.graph import walk
+from sortinterp.rasp.interpreter import walk
 from tests.rasp.oracle import meaning, random_program
 
 VOCAB, LENGTH = (0, 1, 3), 4

@@ -11,7 +11,6 @@ from sortinterp.models.protocol import adapted
 from sortinterp.probes.inputs import random_indices, vocab_indices
 from sortinterp.probes.tables import labels
 from sortinterp.tasks.inputs import as_batch
-from sortinterp.tasks.permutations import swapped
 
 
 class Pairs(NamedTuple):
@@ -71,8 +70,9 @@ def _one_swap_away(
     unequal = indices[:, 1:] != indices[:, :-1]
     if not (possible := unequal.any(axis=1)).all():
         raise ValueError(f"no swap changes {values[possible.argmin()].tolist()}. Use kind='random' for it.")
-    actions = np.where(unequal, generator.random(unequal.shape), -1).argmax(axis=1)
-    return np.take_along_axis(values, swapped(np.indices(values.shape)[1], actions), axis=1)
+    left = np.where(unequal, generator.random(unequal.shape), -1).argmax(axis=1)[:, None]
+    places = np.arange(values.shape[1])
+    return np.take_along_axis(values, places + (places == left) - (places == left + 1), axis=1)
 
 
 def other_inputs(

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from sortinterp.models.architecture import Architecture
+from sortinterp.rasp.compiled import Label, Operation
 from sortinterp.rasp.compiler.plan import MAX_PARAMETERS, Head, Match, Neurons, Plan, Variable, check_size
-from sortinterp.rasp.graph import BOS, Label, Operation
+from sortinterp.rasp.interpreter import BOS
 
 
 class Layer(NamedTuple):
@@ -18,8 +19,8 @@ class Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where everything is. The last residual dimension marks BOS."""
+class Placement:
+    """The layer of each head and neuron, and the dimensions of each variable. The last residual dimension marks BOS."""
 
     layers: list[Layer]
     dimensions: dict[Variable, slice]
@@ -47,14 +48,14 @@ def assign_layers(plan: Plan) -> list[Layer]:
     return layers
 
 
-def lay_out(plan: Plan, layers: list[Layer]) -> Layout:
+def lay_out(plan: Plan, layers: list[Layer]) -> Placement:
     """The variables side by side, in the order in which the model computes them."""
     written = [part.output for layer in layers for parts in layer for part in parts]
     dimensions, labels = {}, list[Label]()
     for variable in (plan.tokens, plan.indices, *written):
         dimensions[variable] = slice(len(labels), len(labels) + variable.width)
         labels += [Label(variable.name, value) for value in ((None,) if variable.numerical else variable.known_values)]
-    return Layout(layers, dimensions, (*labels, Label(BOS, None)))
+    return Placement(layers, dimensions, (*labels, Label(BOS, None)))
 
 
 def key_classes(match: Match) -> tuple[Bool[np.ndarray, "query class"], Bool[np.ndarray, "key class"]]:
@@ -64,7 +65,7 @@ def key_classes(match: Match) -> tuple[Bool[np.ndarray, "query class"], Bool[np.
     return rejected[:, used], classes.reshape(-1, 1) == used
 
 
-def architecture_of(plan: Plan, layout: Layout, outputs: int, causal: bool) -> Architecture:
+def architecture_of(plan: Plan, layout: Placement, outputs: int, causal: bool) -> Architecture:
     """The smallest model that holds the layout. One that is too large is refused here, before any of it is built."""
     heads = [head for layer in layout.layers for head in layer.heads]
     key_sizes = [1 + sum(key_classes(match)[0].shape[1] for match in head.matches) for head in heads]
@@ -84,7 +85,7 @@ def architecture_of(plan: Plan, layout: Layout, outputs: int, causal: bool) -> A
     return architecture
 
 
-def placed(operations: list[Operation], layout: Layout) -> tuple[Operation, ...]:
+def placed(operations: list[Operation], layout: Placement) -> tuple[Operation, ...]:
     """The program's operations with their places in the model, and a record for each helper of the compiler's."""
     records = {name: Operation(name, name, (), "categorical") for name in ("tokens", "indices")}
     records |= {operation.name: operation for operation in operations}

@@ -1,30 +1,42 @@
-"""The pass that turns each step of a program into a variable, and the head or neurons that write it."""
+"""The pass that turns each step of a program into a variable, and the head or neurons that write it.
+
+It infers the values that each step can take. A set may hold values that never occur, but misses none.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
-from sortinterp.rasp.compiler import neurons, value_sets
 from sortinterp.rasp.compiler.plan import (
     MAX_PARAMETERS,
     MAX_TABLE,
     MAX_VALUES,
+    UNDEFINED,
     CompileError,
     Head,
     Match,
     Neurons,
     Plan,
     Variable,
+    as_number,
     check_size,
+    check_weights_size,
+    encoded,
+    look_up,
+    look_up_pair,
+    staircase,
+    weighted_sum,
 )
-from sortinterp.rasp.graph import Names
+from sortinterp.rasp.interpreter import Names, RASPExpr
 from sortinterp.rasp.language import (
     Aggregate,
     Indices,
     LinearSequenceMap,
     Map,
-    RASPExpr,
     Select,
     Selector,
     SelectorAnd,
@@ -33,14 +45,92 @@ from sortinterp.rasp.language import (
     SelectorWidth,
     SequenceMap,
     Tokens,
-    Value,
 )
-from sortinterp.rasp.values import is_number, plain
+from sortinterp.rasp.values import ROUNDING, Value, apply, as_numbers, in_order, is_number, plain, without_rounding
+
+
+class Widths(NamedTuple):
+    """Bounds on the number of positions that a row of a selector selects."""
+
+    least: int
+    most: int
+
+
+def is_linear(step: RASPExpr) -> bool:
+    """Whether the weights compute the step without knowing which values its inputs take."""
+    return isinstance(step, LinearSequenceMap | Aggregate) and step.is_numerical
+
+
+def needing_values(steps: list[RASPExpr]) -> set[int]:
+    """The `id` of each step whose values must be listed. Means can take too many values to list them all unasked."""
+    needed: set[int] = set()
+    for step in reversed(steps):
+        if id(step) in needed or not is_linear(step):
+            needed.update(id(child) for child in step.children)
+    return needed
+
+
+def results_of(name: str, function: Callable[..., Value], inputs: Sequence[Variable], numerical: bool) -> list[Value]:
+    """`function` of every combination of the inputs' values, the last input varying fastest."""
+    sets = [variable.known_values for variable in inputs]
+    check_size(f"the combinations of values that {name!r} reads", int(np.prod([len(s) for s in sets])), MAX_TABLE)
+    results = []
+    for arguments in itertools.product(*sets):
+        try:
+            results.append(apply(function, arguments, numerical=numerical))
+        except Exception:  # the combination may never occur; if the check meets it, the interpreter reports why
+            results.append(UNDEFINED)
+    return results
+
+
+def value_set(name: str, results: Sequence[Value]) -> tuple[Value, ...]:
+    values = set(results) - {UNDEFINED}
+    check_size(f"the values of {name!r}", len(values), MAX_VALUES)
+    return in_order(result for result in results if result is not UNDEFINED)
+
+
+def select_table(name: str, step: Select, keys: Variable, queries: Variable) -> Bool[np.ndarray, "query key"]:
+    check_size(f"the pairs of values that {name!r} compares", keys.width * queries.width, MAX_TABLE)
+
+    def holds(key: Value, query: Value) -> bool:
+        try:
+            return key is not None and query is not None and bool(step.test(key, query))
+        except Exception:  # as in `results_of`
+            return False
+
+    return np.array([[holds(key, query) for key in keys.known_values] for query in queries.known_values], bool)
+
+
+def widths(matches: Sequence[Match], indices: Variable) -> Widths:
+    """What follows from whether a position selects itself, and from the conditions on positions alone."""
+    on_itself = [np.diag(match.table) if match.keys is match.queries else match.table for match in matches]
+    most = indices.width - any(not table.any() for table in on_itself)
+    for match in matches:
+        if match.keys is indices:
+            most = min(most, int(match.table.sum(axis=1).max()))
+    least = int(all(table.all() for table in on_itself))
+    return Widths(least, max(least, most))
+
+
+def means(name: str, values: Sequence[Value], most: int) -> list[float]:
+    """Every mean of one to `most` of the values, with repeats."""
+    numbers = as_numbers(values)
+    numbers = numbers[~np.isnan(numbers)]
+    sums, found = np.zeros(1), set[float]()
+    scale = float(np.abs(numbers).max(initial=0)) or 1.0
+    for count in range(1, most + 1):
+        check_size(f"the sums that {name!r} can reach", len(sums) * len(numbers), MAX_TABLE)
+        sums = (sums[:, None] + numbers).ravel()
+        sums[np.abs(sums) <= ROUNDING * scale] = 0
+        sums = sums[np.unique(np.round(sums / scale, 12), return_index=True)[1]]
+        check_size(f"the values of {name!r}", max(len(found), len(sums)), MAX_VALUES)
+        found.update(map(without_rounding, (sums / count).tolist()))
+    return sorted(found)
 
 
 def lower(steps: list[RASPExpr], names: Names, vocab: tuple[Value, ...], max_length: int) -> Plan:
     plan = Plan(Variable("tokens", False, vocab), Variable("indices", False, tuple(range(max_length))))
-    lowering = _Lowering(plan, names, value_sets.needing_values(steps))
+    lowering = _Lowering(plan, names, needing_values(steps))
     for step in steps:
         if not isinstance(step, Selector):  # a selector is lowered with each head that uses it
             plan.by_step[id(step)] = lowering.variable(step)
@@ -85,56 +175,56 @@ class _Lowering:
         return part.output
 
     def _new(self, name: str, numerical: bool, results: Sequence[Value]) -> Variable:
-        if not (values := value_sets.value_set(name, results)):
+        if not (values := value_set(name, results)):
             raise CompileError(f"{name!r} fails on every value that it can be given. Run the program to see why.")
         return Variable(name, numerical, values)
 
     def _map(self, name: str, function: Callable[[Value], Value], source: Variable, numerical: bool) -> Variable:
-        results = value_sets.results_of(name, function, [source], numerical)
+        results = results_of(name, function, [source], numerical)
         output = self._new(name, numerical, results)
         if not source.numerical:
-            return self._add(neurons.look_up(output, source, results))
+            return self._add(look_up(output, source, results))
         pairs = [
             (value, result) for value, result in zip(source.known_values, results, strict=True) if value is not None
         ]
-        if all(result is neurons.UNDEFINED for _, result in pairs):
+        if all(result is UNDEFINED for _, result in pairs):
             raise CompileError(f"{name!r} has no value for any number in {source.name!r}. Run the program to see why.")
-        return self._add(neurons.staircase(output, source, [v for v, _ in pairs], [result for _, result in pairs]))
+        return self._add(staircase(output, source, [v for v, _ in pairs], [result for _, result in pairs]))
 
     def _map_pair(
         self, name: str, f: Callable[..., Value], first: Variable, second: Variable, numerical: bool
     ) -> Variable:
         first, second = self.one_hot(first), self.one_hot(second)
-        results = value_sets.results_of(name, f, [first, second], numerical)
+        results = results_of(name, f, [first, second], numerical)
         rows = [results[start : start + second.width] for start in range(0, len(results), second.width)]
-        return self._add(neurons.look_up_pair(self._new(name, numerical, results), first, second, rows))
+        return self._add(look_up_pair(self._new(name, numerical, results), first, second, rows))
 
     def _linear(self, step: LinearSequenceMap, first: Variable, second: Variable) -> Variable:
         output = Variable(name := self.names[step], True, None)
         if id(step) in self.needing_values:
-            output = self._new(name, True, value_sets.results_of(name, step.f, [first, second], True))
-        return self._add(neurons.weighted_sum(output, [(first, step.fst_fac), (second, step.snd_fac)]))
+            output = self._new(name, True, results_of(name, step.f, [first, second], True))
+        return self._add(weighted_sum(output, [(first, step.fst_fac), (second, step.snd_fac)]))
 
     def _width(self, step: SelectorWidth) -> Variable:
         name, matches = self.names[step], self.matches(step.selector, False)
-        least, most = value_sets.widths(matches, self.plan.indices)
+        least, most = widths(matches, self.plan.indices)
         counts = range(least, most + 1)
         share = self._add(Head(Variable(self.names.fresh(f"{name}_share"), True, None, np.ones(1)), matches))
         output = Variable(name, step.is_numerical, tuple(counts))
-        return self._add(neurons.staircase(output, share, [1 / (count + 1) for count in counts], counts))
+        return self._add(staircase(output, share, [1 / (count + 1) for count in counts], counts))
 
     def _defaults(self, step: Aggregate, matches: list[Match]) -> list[Value]:
         """The default, if a row may select nothing."""
-        never_empty = step.rearranges or value_sets.widths(matches, self.plan.indices).least > 0
+        never_empty = step.rearranges or widths(matches, self.plan.indices).least > 0
         return [] if never_empty else [plain(step.default)]
 
     def _gather(self, step: Aggregate, source: Variable) -> Variable:
         source, matches = self.one_hot(source), self.matches(step.selector, False)
         defaults = self._defaults(step, matches)
         output = self._new(self.names[step], False, [*source.known_values, *defaults])
-        neurons.check_weights_size(output, 2 * output.width, source.width)
-        output.at_bos = neurons.encoded(output, defaults)[0] if defaults else None
-        return self._add(Head(output, matches, source, neurons.encoded(output, source.known_values)))
+        check_weights_size(output, 2 * output.width, source.width)
+        output.at_bos = encoded(output, defaults)[0] if defaults else None
+        return self._add(Head(output, matches, source, encoded(output, source.known_values)))
 
     def _average(self, step: Aggregate, source: Variable) -> Variable:
         name, matches = self.names[step], self.matches(step.selector, False)
@@ -143,10 +233,10 @@ class _Lowering:
             raise CompileError(f"{name!r} is numerical, so its default must be a number, but it is {step.default!r}.")
         output = Variable(name, True, None)
         if id(step) in self.needing_values:
-            most = 1 if step.rearranges else value_sets.widths(matches, self.plan.indices).most
-            output = self._new(name, True, [*value_sets.means(name, source.known_values, most), *defaults])
-        output.at_bos = neurons.encoded(output, defaults)[0] if defaults else None
-        return self._add(Head(output, matches, source, neurons.as_number(source)))
+            most = 1 if step.rearranges else widths(matches, self.plan.indices).most
+            output = self._new(name, True, [*means(name, source.known_values, most), *defaults])
+        output.at_bos = encoded(output, defaults)[0] if defaults else None
+        return self._add(Head(output, matches, source, as_number(source)))
 
     def _one_hot(self, variable: Variable) -> Variable:
         if not variable.numerical:
@@ -157,9 +247,7 @@ class _Lowering:
         """The selector, or its negation, as conditions that must all hold. A head adds up their scores."""
         if isinstance(selector, Select):
             keys, queries = (self.one_hot(self.plan.by_step[id(child)]) for child in selector.children)
-            return [
-                Match(keys, queries, value_sets.select_table(self.names[selector], selector, keys, queries) ^ negated)
-            ]
+            return [Match(keys, queries, select_table(self.names[selector], selector, keys, queries) ^ negated)]
         if isinstance(selector, SelectorNot):
             return self.matches(selector.inner, not negated)
         if not isinstance(selector, SelectorAnd | SelectorOr):
@@ -185,5 +273,5 @@ class _Lowering:
         check_size(f"the values of {name!r}", first.width * second.width, MAX_VALUES)
         rows = [[(one, other) for other in second.known_values] for one in first.known_values]
         output = Variable(name, False, tuple(pair for row in rows for pair in row))
-        self._add(neurons.look_up_pair(output, first, second, rows))
+        self._add(look_up_pair(output, first, second, rows))
         return output, *np.divmod(np.arange(output.width), second.width)

@@ -9,17 +9,20 @@ import numpy as np
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.network import Network
-from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel
+from sortinterp.rasp.compiled import TEMPERATURE, CompiledModel, operations_of
 from sortinterp.rasp.compiler.layout import architecture_of, assign_layers, lay_out, placed
 from sortinterp.rasp.compiler.lowering import lower
-from sortinterp.rasp.compiler.neurons import as_number
-from sortinterp.rasp.compiler.plan import MAX_VALUES, check_size
-from sortinterp.rasp.compiler.self_check import Inexact, Subject, check_weights_against_program, meaning_of
+from sortinterp.rasp.compiler.plan import MAX_VALUES, as_number, check_size
+from sortinterp.rasp.compiler.self_check import (
+    InexactError,
+    LoweredProgram,
+    check_weights_against_program,
+    interpret_or_refuse,
+)
 from sortinterp.rasp.compiler.weights import build_weights
-from sortinterp.rasp.graph import Names, operations_of, walk
-from sortinterp.rasp.interpreter import Column
-from sortinterp.rasp.language import Aggregate, RASPExpr, SOp, Tokens, Value, checked
-from sortinterp.rasp.values import in_order, is_number, plain
+from sortinterp.rasp.interpreter import Names, RASPExpr, checked, walk
+from sortinterp.rasp.language import Aggregate, SOp, Tokens
+from sortinterp.rasp.values import Column, Value, in_order, is_number, plain
 
 MAX_LENGTH = 512
 
@@ -64,7 +67,7 @@ def compile(
     distinct = checks.flag("distinct", distinct) or _needs_distinct_tokens(steps)
 
     # A program that fails on a single item is refused now, with the interpreter's reason.
-    meaning_of(steps, names, Column(np.arange(len(values))[:, None], values), causal=False)
+    interpret_or_refuse(steps, names, Column(np.arange(len(values))[:, None], values), causal=False)
 
     plan = lower(steps, names, values, max_length)
     layout = lay_out(plan, assign_layers(plan))
@@ -75,15 +78,15 @@ def compile(
     unembedding = as_number(output) if program.is_numerical else np.eye(output.width, dtype=np.float32)
 
     def built(dtype: type) -> CompiledModel:
-        subject = Subject(program, steps, names, plan, layout)
+        lowered = LoweredProgram(program, steps, names, plan, layout)
         with np.errstate(all="ignore"):  # an overflow fails the check, which says where
             weights = build_weights(plan, layout, architecture, output, unembedding, dtype)
-            check = check_weights_against_program(subject, architecture, weights, adapter, samples=samples, seed=seed)
+            check = check_weights_against_program(lowered, architecture, weights, adapter, samples=samples, seed=seed)
         return CompiledModel(Network(architecture, weights), adapter, layout.labels, operations, output.name, check)
 
     try:
         return built(np.float32)
-    except Inexact:
+    except InexactError:
         pass  # numbers that lie close together may need more digits
     return built(np.float64)
 

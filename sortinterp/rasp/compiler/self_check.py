@@ -13,13 +13,11 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
 from sortinterp.models.protocol import chunks
 from sortinterp.rasp.compiled import Check, forward
-from sortinterp.rasp.compiler.layout import Layout
-from sortinterp.rasp.compiler.neurons import encoded
-from sortinterp.rasp.compiler.plan import CompileError, Plan, Variable
-from sortinterp.rasp.graph import Names
-from sortinterp.rasp.interpreter import Column, interpret
-from sortinterp.rasp.language import RASPExpr, SOp, Value
-from sortinterp.rasp.values import as_numbers, is_number
+from sortinterp.rasp.compiler.layout import Placement
+from sortinterp.rasp.compiler.plan import CompileError, Plan, Variable, encoded
+from sortinterp.rasp.interpreter import Names, RASPExpr, interpret
+from sortinterp.rasp.language import SOp
+from sortinterp.rasp.values import Column, Value, as_numbers, is_number
 
 TOLERANCE = 1e-5  # of a one-hot's 1, or of a number's largest size: far inside what could change an output
 FEW_INPUTS = 20_000
@@ -29,18 +27,18 @@ _WORK = 2e10  # multiplications that a check may take, unless that leaves fewer 
 Inputs = Int[np.ndarray, "batch length"]
 
 
-class Inexact(CompileError):
+class InexactError(CompileError):
     """The weights differ from the interpreter, which more precision may mend."""
 
 
-class Subject(NamedTuple):
+class LoweredProgram(NamedTuple):
     """A program, and where a model holds its operations."""
 
     program: SOp
     steps: list[RASPExpr]
     names: Names
     plan: Plan
-    layout: Layout
+    layout: Placement
 
 
 def _edge_cases(values: int, length: int, distinct: bool) -> Inputs:
@@ -121,14 +119,14 @@ def _compare(variable: Variable, held: Float[np.ndarray, "batch length width"], 
     if not (errors.max() <= limit and fits[truth.codes].all()):
         worst = np.where(fits[truth.codes], np.nan_to_num(errors.max(axis=2), nan=np.inf), np.inf)
         row, position = np.unravel_index(worst.argmax(), worst.shape)
-        raise Inexact(
+        raise InexactError(
             f"the compiled weights are wrong on the input {inputs.row(int(row))}: {variable.name!r} should be "
             f"{truth.row(int(row))}, but at position {position} it is off by {worst[row, position]:.3g}. A program's "
             "functions must depend on their arguments alone, and its numbers must be of like size."
         )
 
 
-def meaning_of(steps: list[RASPExpr], names: Names, inputs: Column, *, causal: bool) -> dict[int, Any]:
+def interpret_or_refuse(steps: list[RASPExpr], names: Names, inputs: Column, *, causal: bool) -> dict[int, Any]:
     """What the interpreter gives. A program that has no value on one of the inputs cannot be compiled."""
     try:
         return interpret(steps, names, inputs, causal=causal)
@@ -142,16 +140,22 @@ def _pieces(architecture: Architecture, batches: list[Inputs]) -> Iterator[Input
 
 
 def check_weights_against_program(
-    subject: Subject, architecture: Architecture, weights: Weights, adapter: Adapter, *, samples: int | None, seed: int
+    lowered: LoweredProgram,
+    architecture: Architecture,
+    weights: Weights,
+    adapter: Adapter,
+    *,
+    samples: int | None,
+    seed: int,
 ) -> Check:
     """Raise, with an input that shows it, unless the weights compute every operation as the interpreter does."""
-    program, steps, names, plan, layout = subject
+    program, steps, names, plan, layout = lowered
     budget, few = default_budget(architecture) if samples is None else (samples, samples)
     batches, exhaustive = check_inputs(adapter, budget, few, seed)
     output = Variable(names[program], program.is_numerical, adapter.output_values)
     for codes in _pieces(architecture, batches):
         inputs = Column(codes, adapter.vocab)
-        truth = meaning_of(steps, names, inputs, causal=architecture.attention_dir == "causal")
+        truth = interpret_or_refuse(steps, names, inputs, causal=architecture.attention_dir == "causal")
         stream, logits = forward(architecture, weights, adapter.tokens(codes))
         for step, variable in plan.by_step.items():
             _compare(variable, stream[:, 1:, layout.dimensions[variable]], truth[step], inputs)

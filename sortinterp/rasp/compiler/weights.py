@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
-from sortinterp.rasp.compiler.layout import Layout, key_classes
+from sortinterp.rasp.compiler.layout import Placement, key_classes
 from sortinterp.rasp.compiler.plan import Head, Neurons, Plan, Variable
 
 # A selected position scores exactly 0, and any other at most -PENALTY. exp(-PENALTY / 2) is 0 in float32.
@@ -14,7 +14,7 @@ PENALTY = 256.0
 
 def build_weights(
     plan: Plan,
-    layout: Layout,
+    layout: Placement,
     architecture: Architecture,
     output: Variable,
     unembedding: Float[np.ndarray, "dimension column"],
@@ -37,14 +37,14 @@ def build_weights(
     return weights
 
 
-def _read(layout: Layout, target: np.ndarray, variable: Variable, matrix: np.ndarray) -> None:
+def _read(layout: Placement, target: np.ndarray, variable: Variable, matrix: np.ndarray) -> None:
     """Make `target` read `variable @ matrix` from the residual stream, and zero at BOS."""
     target[layout.dimensions[variable]] += matrix
     if variable.at_bos is not None:
         target[layout.bos] -= variable.at_bos @ matrix
 
 
-def _write_scores(layout: Layout, head: Head, w_q: np.ndarray, b_q: np.ndarray, w_k: np.ndarray) -> None:
+def _write_scores(layout: Placement, head: Head, w_q: np.ndarray, b_q: np.ndarray, w_k: np.ndarray) -> None:
     penalty = PENALTY * np.sqrt(len(b_q))  # attention divides by this root
     # Dimension 0 scores BOS: level with the selected for a count, otherwise between them and the rest.
     # BOS attends to itself alone, so that what it holds does not depend on the input.
@@ -59,7 +59,7 @@ def _write_scores(layout: Layout, head: Head, w_q: np.ndarray, b_q: np.ndarray, 
         _read(layout, w_k[:, mine], match.keys, members.astype(float))
 
 
-def _write_values(layout: Layout, head: Head, w_v: np.ndarray, w_o: np.ndarray) -> None:
+def _write_values(layout: Placement, head: Head, w_v: np.ndarray, w_o: np.ndarray) -> None:
     width = head.output.width
     if head.source is not None and head.copy is not None:
         _read(layout, w_v[:, :width], head.source, head.copy)
@@ -68,7 +68,7 @@ def _write_values(layout: Layout, head: Head, w_v: np.ndarray, w_o: np.ndarray) 
     np.fill_diagonal(w_o[:width, layout.dimensions[head.output]], 1)
 
 
-def _write_neurons(layout: Layout, group: Neurons, w_in: np.ndarray, b_in: np.ndarray, w_out: np.ndarray) -> None:
+def _write_neurons(layout: Placement, group: Neurons, w_in: np.ndarray, b_in: np.ndarray, w_out: np.ndarray) -> None:
     for variable, matrix in group.reads:
         _read(layout, w_in, variable, matrix)
     b_in[:] = group.bias

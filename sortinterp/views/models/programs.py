@@ -13,9 +13,8 @@ from jaxtyping import Float
 from sortinterp import checks
 from sortinterp.probes.hooks import as_array, probed, run
 from sortinterp.probes.patching.sites import sites_of
-from sortinterp.rasp.compiled import CompiledModel, compiled_behind
-from sortinterp.rasp.graph import Names, Operation, operations_of, walk
-from sortinterp.rasp.language import RASPExpr
+from sortinterp.rasp.compiled import CompiledModel, Operation, compiled_behind, operations_of
+from sortinterp.rasp.interpreter import Names, RASPExpr, walk
 from sortinterp.views.core import theme
 from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels
 from sortinterp.views.core.figures import Figure, new_figure, new_panels
