@@ -17,8 +17,7 @@ import sortinterp as si
 from sortinterp.papers.compiled import figures as sorter_study_figures
 from sortinterp.papers.width import figures as width_figures
 from sortinterp.studies.claims import readable
-from sortinterp.views.core.scripts import write_scripts
-from sortinterp.views.core.view import SCRIPT_URL_VARIABLE
+from sortinterp.views.core.view import SCRIPT_URL_VARIABLE, write_scripts
 
 SCRIPTS = "assets/views"
 MARKER = re.compile(r"^<!-- generated: (.+) -->$", re.MULTILINE)

@@ -18,7 +18,7 @@ from sortinterp.views.core import theme
 from sortinterp.views.core.figures import add_line, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.pages import Page
-from sortinterp.views.core.scripts import script, write_scripts
+from sortinterp.views.core.view import script, write_scripts
 from tests.browser import chromium_path
 
 AWKWARD = "</script><b>%{y} $x$ &lt; <!--"

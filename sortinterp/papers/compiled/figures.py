@@ -9,8 +9,8 @@ from sortinterp.papers.compiled.claims import strength
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.theme import SHARE_RANGE
 from sortinterp.views.models.llc import MEASURE, add_unreliable
-from sortinterp.views.models.sorters import SHARE_RANGE
 from sortinterp.views.runs.sweeps import add_means
 
 _STEP_TICKS = [5, 15, 50, 150, 500, 1500]

@@ -13,6 +13,8 @@ SEQUENTIAL = [[0, "#F7FBFF"], [0.25, "#C6DBEF"], [0.5, "#6BAED6"], [0.75, "#2171
 DIVERGING = [[0, "#8C3A00"], [0.25, "#F1A340"], [0.5, "#FAFAFA"], [0.75, "#6BAED6"], [1, "#08306B"]]
 
 HEIGHT = 420
+SHARE_RANGE = [-0.03, 1.03]
+PERCENT_AXIS = {"range": [0, 1.08], "tickformat": ".0%", "dtick": 0.25}
 
 _AXIS = {
     "automargin": True,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
 from sortinterp.models.agent import Episode
@@ -12,8 +13,8 @@ from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import as_array, head_labels, input_chunks, probed, probed_agent, run
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels
-from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.arguments import label, one_sequence, probe_table, spelled, token_labels
+from sortinterp.views.core.figures import Figure, add_line, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.view import Drawing, FixedView, View
 
@@ -152,3 +153,20 @@ def _from_weights(
     cells = tokens * length + np.arange(length)
     scores = np.stack([queries[:, row] @ keys[:, row].transpose(0, 2, 1) for row in cells]) / np.sqrt(keys.shape[-1])
     return softmax(np.where(np.tri(length, dtype=bool), scores, -np.inf) if is_causal(model) else scores)
+
+
+def attention_entropy(table: pd.DataFrame) -> Figure:
+    """A table from `attention_entropy`: each head's entropy, beside that of uniform attention.
+
+    Example:
+        >>> figure = si.views.attention_entropy(si.attention_entropy(si.reference_agent(length=4)))
+    """
+    table = probe_table(table, "sortinterp.attention_entropy", ["layer", "head", "entropy", "uniform_entropy"])
+    subtitle = "Mean over inputs and output positions. Lower is more focused."
+    figure = new_figure("Attention entropy", "layer", "entropy (nats)", subtitle=subtitle)
+    for index, (head, rows) in enumerate(table.groupby("head")):
+        figure.add_bar(x=rows.layer, y=rows.entropy, name=f"head {head}", marker_color=theme.colour(index))
+    uniform = table.groupby("layer").uniform_entropy.mean()
+    edges = [layer + side for layer in uniform.index for side in (-0.5, 0.5)]
+    add_line(figure, edges, uniform.repeat(2), "uniform attention", colour=theme.GREY, dash="dot", markers=False)
+    return figure.update_xaxes(tickvals=list(uniform.index), showgrid=False)

@@ -13,7 +13,7 @@ from sortinterp.tasks.inputs import ranks
 from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.arguments import one_sequence
 from sortinterp.views.core.view import Drawing, FixedView, View
-from sortinterp.views.models.observations import ordered_head
+from sortinterp.views.models.agents import ordered_head
 
 
 def explorer(agents: Any, *, sequence: Any = None) -> View:

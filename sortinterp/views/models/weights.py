@@ -10,8 +10,8 @@ from jaxtyping import Float
 from sortinterp.probes.hooks import probed
 from sortinterp.probes.weights.circuits import Circuits
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, position_label, probe_result
-from sortinterp.views.core.figures import Figure, new_panels
+from sortinterp.views.core.arguments import label, position_label, probe_result, probe_table
+from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, colour_scale, heatmap
 
 _SCORE, _LOGIT = "attention score", "added to the logit"
@@ -119,3 +119,28 @@ def _path(points: Float[np.ndarray, "item 2"], labels: list[str]) -> go.Scatter:
         cliponaxis=False,
         showlegend=False,
     )
+
+
+_ACCURACIES = ("accuracy", "sorted_share", "token_accuracy", "sequence_accuracy")
+
+
+def low_rank(table: pd.DataFrame) -> Figure:
+    """A table from `low_rank`: the model's accuracy against the rank that its weights are cut to.
+
+    Example:
+        >>> figure = si.views.low_rank(si.low_rank(si.reference_agent(length=4)))
+    """
+    table = probe_table(table, "sortinterp.low_rank", ["rank", "energy"])
+    figure = new_figure("Accuracy at low rank", "rank of each weight matrix", "share")
+    for index, name in enumerate(name for name in _ACCURACIES if name in table):
+        add_line(figure, table["rank"], table[name], name.replace("_", " "), colour=theme.colour(index))
+    add_line(
+        figure,
+        table["rank"],
+        table.energy,
+        "squared singular values kept",
+        colour=theme.GREY,
+        dash="dot",
+        markers=False,
+    )
+    return figure.update_yaxes(range=theme.SHARE_RANGE)

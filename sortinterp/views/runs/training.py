@@ -8,8 +8,10 @@ import pandas as pd
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
+from sortinterp.models.sorter import Sorter
 from sortinterp.models.trained import TrainedModel
 from sortinterp.probes.evaluation import evaluate
+from sortinterp.tasks.sequence import BENCHMARKS
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 
@@ -97,3 +99,28 @@ def _chosen(metrics: str | Sequence[str] | None, known: Sequence[str], default: 
 def _words(name: str) -> str:
     stem = name.removesuffix("_null")
     return _WORDS.get(stem, stem.replace("_", " ")) + " null" * (stem != name)
+
+
+def benchmarks(sorter: Sorter, *, threshold: float = 0.9) -> Figure:
+    """A sorter's four benchmarks over training, with the step from which each stays at `threshold` or above.
+
+    Example:
+        >>> sorter = si.train_sorter(si.sorter_config(length=3, vocab=3, n_layers=1), steps=20)
+        >>> figure = si.views.benchmarks(sorter)
+    """
+    if not isinstance(sorter, Sorter):
+        raise TypeError(f"this view draws a sorter's history, but got {type(sorter).__name__}. See train_sorter.")
+    history, milestones = sorter.history, sorter.milestones(threshold=threshold).set_index("benchmark")
+    level = milestones.threshold.iloc[0]
+    subtitle = (
+        f"On held-out inputs. A diamond marks the step from which a benchmark stays at {100 * level:g}% or above."
+    )
+    figure = new_figure("Benchmarks over training", "training step", "share", subtitle=subtitle)
+    for index, name in enumerate(BENCHMARKS):
+        words, colour = name.replace("_", " "), theme.colour(index)
+        add_line(figure, history.step, history[name], words, colour=colour, markers=False)
+        if pd.notna(step := milestones.stays_met[name]):
+            marker = {"symbol": "diamond", "size": 11, "color": colour}
+            figure.add_scatter(x=[step], y=[level], name=words, legendgroup=words, showlegend=False, marker=marker)
+    figure.add_hline(level, line={"color": theme.GREY, "dash": "dot", "width": 1})
+    return figure.update_yaxes(range=theme.SHARE_RANGE)

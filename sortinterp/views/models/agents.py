@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
@@ -10,13 +11,17 @@ from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.probes.agents import observations as metrics
 from sortinterp.probes.agents.observations import raw_orders
-from sortinterp.probes.hooks import head_labels, probed_agent, read
+from sortinterp.probes.agents.failures import Failures
+from sortinterp.probes.hooks import head_labels, read
+from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import is_sorted, permutations
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, one_sequence
-from sortinterp.views.core.figures import Figure, add_line, new_figure
+from sortinterp.views.core.arguments import label, one_sequence, probe_result, probe_table, spelled
+from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.theme import text
 from sortinterp.views.models.attention import head_names
 
 _VIOLIN_SAMPLES = 2_000
@@ -163,3 +168,122 @@ def _verdict(tokens: np.ndarray, names: list[str], action: int, largest: np.ndar
     return (
         f"Swaps {names[action]} and {names[action + 1]} ({merit}), {place} the largest gap. {direction} to the right."
     )
+
+
+_MOST_LOOPS = 10
+
+
+def causal_tests(table: pd.DataFrame) -> Figure:
+    """A table from `causal_tests`: the agent's accuracy under each alteration of its attention.
+
+    Example:
+        >>> figure = si.views.causal_tests(si.causal_tests(si.reference_agent(length=5)))
+    """
+    table = probe_table(table, "sortinterp.causal_tests", ["test", "accuracy", "donor_accuracy", "description"])
+    figure = new_figure(
+        "Causal tests",
+        "share of swaps that are correct",
+        "alteration",
+        subtitle="Accuracy survives where attention keeps what the choice depends on.",
+        height=190 + 42 * len(table),
+    )
+    tests = zip(table.description, table.test, strict=True)
+    names = [f"{text(words)}<br><i>{text(test)}</i>" for words, test in tests]
+    figure.add_bar(
+        x=table.accuracy,
+        y=names,
+        orientation="h",
+        name="correct for the input",
+        marker_color=theme.faded(theme.SKY, 0.75),
+        text=[_percent(share) for share in table.accuracy],
+        insidetextanchor="start",
+        hovertemplate="%{x:.2%}",
+    )
+    figure.add_scatter(
+        x=table.donor_accuracy,
+        y=names,
+        mode="markers",
+        name="correct for the other input",
+        marker={"symbol": "diamond", "size": 13, "color": theme.VERMILION, "line": {"color": "white", "width": 1}},
+        hovertemplate="%{x:.2%}",
+    )
+    return figure.update_xaxes(**theme.PERCENT_AXIS).update_yaxes(autorange="reversed", showgrid=False)
+
+
+def failures(found: Failures) -> Figure:
+    """The result of `failures`: errors by position and by disorder, and the loops that catch the most starts.
+
+    Example:
+        >>> figure = si.views.failures(si.failures(si.reference_agent(length=5)))
+    """
+    found = probe_result(found, "sortinterp.failures", Failures)
+    loops = found.loops.head(_MOST_LOOPS)
+    loop_title = f"Top {len(loops)} of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops"
+    figure, places = new_panels(
+        "Failures",
+        ["Errors by position", "Errors by disorder", loop_title],
+        ["swap chosen", "inversions in the input", "loop"],
+        ["share that are wrong", "share that are wrong", "share of starts caught"],
+        subtitle=f"Wrong on {found.wrong:,} of {found.n_inputs:,} inputs. "
+        f"Starts that end in a loop: {found.loops.starts.sum():,}.",
+    )
+    by_position, by_inversions = found.by_position, found.by_inversions
+    cycles = ["<br>".join(text(spelled(state)) for state in states) for states in loops.states]
+    bars = [
+        _bars(by_position.position, by_position.error_rate, _counts(by_position.wrong, by_position.chosen)),
+        _bars(by_inversions.inversions, by_inversions.error_rate, _counts(by_inversions.wrong, by_inversions.inputs)),
+        _bars(loops.loop, loops.share, cycles),
+    ]
+    for bar, place in zip(bars, places, strict=True):
+        figure.add_trace(bar, **place)
+        figure.update_xaxes(dtick=1 + len(bar.x) // 7, showticklabels=len(bar.x) > 0, **place)
+        if not (bar.y > 0).any():
+            figure.add_annotation(text="none", showarrow=False, x=0.5, y=0.5, xref="x domain", yref="y domain", **place)
+        figure.update_yaxes(range=[0, 1.05 * max([0, *bar.y]) or 1], tickformat=".3~p", **place)
+    return figure.update_xaxes(showgrid=False).update_layout(showlegend=False)
+
+
+def _percent(share: float) -> str:
+    """A share for a bar's label, where only a perfect one reads as 100%."""
+    return "" if pd.isna(share) else "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+
+
+def _counts(wrong: pd.Series, totals: pd.Series) -> list[str]:
+    return [f"{count:,} of {total:,}" for count, total in zip(wrong, totals, strict=True)]
+
+
+def _bars(x: pd.Series, y: pd.Series, notes: list[str]) -> go.Bar:
+    hover = "%{x}: %{y:.3~p}<br>%{hovertext}<extra></extra>"
+    return go.Bar(x=x, y=y.to_numpy(float), width=0.7, marker_color=theme.BLUE, hovertext=notes, hovertemplate=hover)
+
+
+_PANELS = {
+    "accuracy_without": "Accuracy without the head",
+    "accuracy_alone": "Accuracy with the head alone",
+    "changed": "Choices that change without the head",
+}
+
+
+_NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
+
+
+def ablate_heads(table: pd.DataFrame) -> Figure:
+    """A table from `ablate_heads`: accuracy without each head and with it alone, by swap if the table is.
+
+    Example:
+        >>> figure = si.views.ablate_heads(si.ablate_heads(si.reference_agent(length=5), by_swap=True))
+    """
+    table = probe_table(table, "sortinterp.ablate_heads", ["layer", "head", *_PANELS, *_NULLS])
+    if "swap" not in table:
+        table = table.assign(swap="any")
+    grids = []
+    for column, title in _PANELS.items():
+        heads = table.pivot_table(column, ["layer", "head"], "swap", dropna=False)
+        rows = heads.set_axis([f"L{layer} H{head}" for layer, head in heads.index])
+        if column != "changed":
+            rows = pd.concat([rows, table.groupby("swap")[list(_NULLS)].mean().rename(columns=_NULLS).T])
+        grids.append(
+            Grid(rows, list(rows.columns), list(rows.index), "swap that the whole agent chooses", "head", title)
+        )
+    subtitle = "A head is removed by putting its mean output in its place."
+    return heatmap("Head ablations", grids, "share of inputs", subtitle=subtitle, limits=(0, 1), columns=2)

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from sortinterp import checks
+from sortinterp.views.core import theme
 from sortinterp.views.core.arguments import label, position_label, probe_table
-from sortinterp.views.core.figures import Figure
+from sortinterp.views.core.figures import Figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
 
 _METRICS = {"kl": "KL divergence from the unaltered run", "logit_diff": "logit difference"}
@@ -153,31 +154,32 @@ def _grid(table: pd.DataFrame, column: str, value: str, y: str, name: Callable[[
     return Grid(values, [name(each) for each in values.columns], list(values.index), column, y)
 
 
-_PANELS = {
-    "accuracy_without": "Accuracy without the head",
-    "accuracy_alone": "Accuracy with the head alone",
-    "changed": "Choices that change without the head",
+_PROBE_SERIES = {
+    "chance": ("chance", {"color": theme.GREY, "symbol": "line-ew-open", "size": 14, "line_width": 2}),
+    "untrained_accuracy": ("untrained model", {"color": theme.ORANGE, "symbol": "diamond", "size": 13}),
+    "accuracy": ("this model", {"color": theme.BLUE, "size": 8}),
 }
-_NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
 
 
-def ablate_heads(table: pd.DataFrame) -> Figure:
-    """A table from `ablate_heads`: accuracy without each head and with it alone, by swap if the table is.
+def linear_probe(table: pd.DataFrame) -> Figure:
+    """A table from `linear_probe`: each probe's held-out accuracy, beside an untrained model's and chance.
 
     Example:
-        >>> figure = si.views.ablate_heads(si.ablate_heads(si.reference_agent(length=5), by_swap=True))
+        >>> figure = si.views.linear_probe(si.linear_probe(si.reference_agent(length=4)))
     """
-    table = probe_table(table, "sortinterp.ablate_heads", ["layer", "head", *_PANELS, *_NULLS])
-    if "swap" not in table:
-        table = table.assign(swap="any")
-    grids = []
-    for column, title in _PANELS.items():
-        heads = table.pivot_table(column, ["layer", "head"], "swap", dropna=False)
-        rows = heads.set_axis([f"L{layer} H{head}" for layer, head in heads.index])
-        if column != "changed":
-            rows = pd.concat([rows, table.groupby("swap")[list(_NULLS)].mean().rename(columns=_NULLS).T])
-        grids.append(
-            Grid(rows, list(rows.columns), list(rows.index), "swap that the whole agent chooses", "head", title)
-        )
-    subtitle = "A head is removed by putting its mean output in its place."
-    return heatmap("Head ablations", grids, "share of inputs", subtitle=subtitle, limits=(0, 1), columns=2)
+    table = probe_table(table, "sortinterp.linear_probe", ["target", "position", "other", *_PROBE_SERIES])
+    targets = [(target == "order", rows) for target, rows in table.groupby("target", sort=False)]
+    figure, places = new_panels(
+        "Linear probes of the last position",
+        ["Which of two items is larger" if paired else "Which item is at a position" for paired, _ in targets],
+        ["pair of positions" if paired else "position" for paired, _ in targets],
+        "held-out accuracy",
+        columns=1,
+        panel_height=190,
+    )
+    for (paired, rows), place in zip(targets, places, strict=True):
+        x = [f"{at}, {other}" if paired else str(at) for at, other in zip(rows.position, rows.other, strict=True)]
+        for column, (name, marker) in _PROBE_SERIES.items():
+            legend = {"name": name, "legendgroup": name, "showlegend": place is places[0]}
+            figure.add_scatter(x=x, y=rows[column], mode="markers", marker=marker, **legend, **place)
+    return figure.update_xaxes(type="category").update_yaxes(**theme.PERCENT_AXIS, hoverformat=".1%")
