@@ -1,6 +1,6 @@
-"""Reading the arguments that many views share: a sequence to show, or a probe's table."""
+"""Reading the arguments that many views share, and putting sequences and moves into words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Shaped
 
 from sortinterp.models.adapter import Adapter
 from sortinterp.tasks.inputs import as_batch
+from sortinterp.tasks.swap import SwapTask
 
 T = TypeVar("T")
 
@@ -40,6 +41,12 @@ def token_labels(adapter: Adapter, sequence: Iterable[Any]) -> list[str]:
 
 def position_label(position: int) -> str:
     return "BOS" if position < 0 else str(position)
+
+
+def move_words(task: SwapTask, action: int, items: Sequence[Any]) -> str:
+    """What a move does to `items`, such as `Swaps 3 and 1`."""
+    left, right = task.swaps[action]
+    return f"Swaps {label(items[left])} and {label(items[right])}"
 
 
 def probe_table(table: Any, source: str, columns: Iterable[str]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""What all views share: they show in a notebook, and save as a page that needs no network."""
+"""`View`, which shows in a notebook and saves as a page, and the scripts that draw it with no network."""
 
 import base64
 import functools

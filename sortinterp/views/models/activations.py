@@ -1,4 +1,4 @@
-"""Heatmaps of the probes' tidy tables: patching, the logit lens and logit attribution."""
+"""Views of what activations do and hold: patching, the logit lens, logit attribution and linear probes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +25,11 @@ _SITES = {
     "z": "Mixed values",
     "attn_scores": "Rows of attention scores",
     "pattern": "Rows of attention",
+}
+_PROBE_SERIES = {
+    "chance": ("chance", {"color": theme.GREY, "symbol": "line-ew-open", "size": 14, "line_width": 2}),
+    "untrained_accuracy": ("untrained model", {"color": theme.ORANGE, "symbol": "diamond", "size": 13}),
+    "accuracy": ("this model", {"color": theme.BLUE, "size": 8}),
 }
 _STAGES = {"resid_pre": "embedding", "resid_mid": "attention {layer}", "resid_post": "layer {layer}"}
 _COMPONENTS = {
@@ -152,13 +157,6 @@ def _grid(table: pd.DataFrame, column: str, value: str, y: str, name: Callable[[
     """The heatmap of `value` by the table's columns `row` and `column`."""
     values = _pivot(table, ["row"], column, value)
     return Grid(values, [name(each) for each in values.columns], list(values.index), column, y)
-
-
-_PROBE_SERIES = {
-    "chance": ("chance", {"color": theme.GREY, "symbol": "line-ew-open", "size": 14, "line_width": 2}),
-    "untrained_accuracy": ("untrained model", {"color": theme.ORANGE, "symbol": "diamond", "size": 13}),
-    "accuracy": ("this model", {"color": theme.BLUE, "size": 8}),
-}
 
 
 def linear_probe(table: pd.DataFrame) -> Figure:

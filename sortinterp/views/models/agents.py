@@ -1,4 +1,4 @@
-"""The width paper's two observations in one agent: attention by token, and the last row with its gaps."""
+"""Views of one agent: its last attention row, causal tests, failures and head ablations."""
 
 from typing import Any, NamedTuple
 
@@ -7,23 +7,29 @@ import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
-from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.observations import raw_orders
 from sortinterp.probes.agents.failures import Failures
-from sortinterp.probes.hooks import head_labels, read
-from sortinterp.probes.hooks import probed_agent
+from sortinterp.probes.agents.observations import raw_orders
+from sortinterp.probes.hooks import chosen_heads, probed_agent, read
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.tasks.inputs import as_batch, ranks
-from sortinterp.tasks.permutations import is_sorted, permutations
+from sortinterp.tasks.permutations import permutations
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, one_sequence, probe_result, probe_table, spelled
+from sortinterp.views.core.arguments import label, move_words, one_sequence, probe_result, probe_table, spelled
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.theme import text
 from sortinterp.views.models.attention import head_names
 
+_MOST_LOOPS = 10
+_ABLATION_PANELS = {
+    "accuracy_without": "Accuracy without the head",
+    "accuracy_alone": "Accuracy with the head alone",
+    "changed": "Choices that change without the head",
+}
+_ABLATION_NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
 _VIOLIN_SAMPLES = 2_000
 
 
@@ -38,18 +44,15 @@ class OrderedHead(NamedTuple):
 
 def ordered_head(agent: Agent, layer: int | None = None, head: int | None = None) -> OrderedHead:
     """The best-ordered head among those allowed. Cheaper than `evaluate`, which also plays every sort to its end."""
-    labels = head_labels(agent)
-    layer = None if layer is None else checks.whole("layer", layer, 0, labels[-1][0])
-    head = None if head is None else checks.whole("head", head, 0, labels[-1][1])
-    allowed = [place for place, each in enumerate(labels) if layer in (None, each[0]) and head in (None, each[1])]
+    allowed, names = chosen_heads(agent, layer, head), head_names(agent)
     raw = raw_orders(agent, unsorted_starts(agent).ranks)
     place = allowed[metrics.best_head(raw[allowed])]
-    words = f" ({head_names(agent)[place]})" if len(labels) > 1 else ""
+    words = f" ({names[place]})" if len(names) > 1 else ""
     return OrderedHead(place, max(raw[place], 1 - raw[place]), metrics.orientation(raw[place]), words)
 
 
 def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None) -> Figure:
-    """The last row's attention to each token over many inputs, as violins: the width paper's Figures 6 and 7.
+    """The last row's attention to each token over many inputs, as violins.
 
     Args:
         agent: The agent.
@@ -96,20 +99,21 @@ def last_row(agent: Any, sequence: Any, *, layer: int | None = None, head: int |
     tokens, names = ranks(values, subject.length), [label(value) for value in values[0]]
     shown = ordered_head(subject, layer, head)
     (row,), action = _last_rows(subject, tokens, shown), subject.act(tokens[0])
-    gaps = shown.orientation * (row[:-1] - row[1:])
+    pairs = subject.task.swaps
+    gaps = shown.orientation * (row[pairs[:, 0]] - row[pairs[:, 1]])
     largest = np.flatnonzero(gaps == gaps.max())
 
     figure = new_figure(
         f"The last attention row{shown.words}",
         "item, in input order",
         "attention weight",
-        subtitle=_verdict(tokens, names, action, largest, shown.orientation),
+        subtitle=_verdict(subject.task, values[0], action, largest, shown.orientation),
     )
     places, ticks = np.arange(len(row)), [theme.text(name) for name in names]
     figure.add_bar(x=places, y=row, width=0.5, name="attention", marker_color=theme.BLUE, hovertext=ticks)
     figure.update_traces(hovertemplate="item %{hovertext}: %{y:.4~g}<extra></extra>")
-    figure.add_trace(_gap_marks(row, largest))
-    figure.add_trace(_swap_mark(action, 1.12 * row.max()))
+    figure.add_trace(_gap_marks(row, pairs[largest]))
+    figure.add_trace(_swap_mark(pairs[action], 1.12 * row.max()))
     return figure.update_xaxes(tickvals=places, ticktext=ticks, showgrid=False)
 
 
@@ -136,11 +140,11 @@ def _violin(token: int, weights: Float[np.ndarray, " batch"]) -> go.Violin:
     )
 
 
-def _gap_marks(row: Float[np.ndarray, " length"], pairs: Int[np.ndarray, " tied"]) -> go.Scatter:
+def _gap_marks(row: Float[np.ndarray, " length"], pairs: Int[np.ndarray, "tied 2"]) -> go.Scatter:
     """A step from the top of each pair's left bar to the top of its right bar."""
     return go.Scatter(
-        x=[at for pair in pairs for at in (pair - 0.25, pair + 0.5, pair + 0.5, pair + 1.25, None)],
-        y=[at for pair in pairs for at in (row[pair], row[pair], row[pair + 1], row[pair + 1], None)],
+        x=[at for i, j in pairs for at in (i - 0.25, j - 0.5, j - 0.5, j + 0.25, None)],
+        y=[at for i, j in pairs for at in (row[i], row[i], row[j], row[j], None)],
         name="largest gap",
         mode="lines",
         line={"color": theme.ORANGE, "width": 5},
@@ -148,9 +152,9 @@ def _gap_marks(row: Float[np.ndarray, " length"], pairs: Int[np.ndarray, " tied"
     )
 
 
-def _swap_mark(action: int, height: float) -> go.Scatter:
+def _swap_mark(pair: Int[np.ndarray, " 2"], height: float) -> go.Scatter:
     return go.Scatter(
-        x=[action, action + 1],
+        x=pair,
         y=[height, height],
         name="chosen swap",
         mode="lines+markers",
@@ -160,17 +164,12 @@ def _swap_mark(action: int, height: float) -> go.Scatter:
     )
 
 
-def _verdict(tokens: np.ndarray, names: list[str], action: int, largest: np.ndarray, orientation: int) -> str:
-    merit = "correct" if tokens[0, action] > tokens[0, action + 1] else "wrong"
-    merit = "the input is already sorted" if is_sorted(tokens)[0] else merit
+def _verdict(task: SwapTask, items: Any, action: int, largest: np.ndarray, orientation: int) -> str:
+    merit = "correct" if task.correct(items)[action] else "wrong"
+    merit = "the input is already sorted" if task.distance(items) == 0 else merit
     place = "not at" if action not in largest else "at" if len(largest) == 1 else "tied for"
     direction = "Gaps are drops" if orientation > 0 else "Its order is reversed, so gaps are rises"
-    return (
-        f"Swaps {names[action]} and {names[action + 1]} ({merit}), {place} the largest gap. {direction} to the right."
-    )
-
-
-_MOST_LOOPS = 10
+    return f"{move_words(task, action, items)} ({merit}), {place} the largest gap. {direction} to the right."
 
 
 def causal_tests(table: pd.DataFrame) -> Figure:
@@ -257,31 +256,23 @@ def _bars(x: pd.Series, y: pd.Series, notes: list[str]) -> go.Bar:
     return go.Bar(x=x, y=y.to_numpy(float), width=0.7, marker_color=theme.BLUE, hovertext=notes, hovertemplate=hover)
 
 
-_PANELS = {
-    "accuracy_without": "Accuracy without the head",
-    "accuracy_alone": "Accuracy with the head alone",
-    "changed": "Choices that change without the head",
-}
-
-
-_NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
-
-
 def ablate_heads(table: pd.DataFrame) -> Figure:
     """A table from `ablate_heads`: accuracy without each head and with it alone, by swap if the table is.
 
     Example:
         >>> figure = si.views.ablate_heads(si.ablate_heads(si.reference_agent(length=5), by_swap=True))
     """
-    table = probe_table(table, "sortinterp.ablate_heads", ["layer", "head", *_PANELS, *_NULLS])
+    table = probe_table(table, "sortinterp.ablate_heads", ["layer", "head", *_ABLATION_PANELS, *_ABLATION_NULLS])
     if "swap" not in table:
         table = table.assign(swap="any")
     grids = []
-    for column, title in _PANELS.items():
+    for column, title in _ABLATION_PANELS.items():
         heads = table.pivot_table(column, ["layer", "head"], "swap", dropna=False)
         rows = heads.set_axis([f"L{layer} H{head}" for layer, head in heads.index])
         if column != "changed":
-            rows = pd.concat([rows, table.groupby("swap")[list(_NULLS)].mean().rename(columns=_NULLS).T])
+            rows = pd.concat(
+                [rows, table.groupby("swap")[list(_ABLATION_NULLS)].mean().rename(columns=_ABLATION_NULLS).T]
+            )
         grids.append(
             Grid(rows, list(rows.columns), list(rows.index), "swap that the whole agent chooses", "head", title)
         )

@@ -1,4 +1,4 @@
-"""Whole attention patterns: CircuitsVis's interactive view, and the matrix as a heatmap."""
+"""Whole attention patterns: CircuitsVis's interactive view, the matrix as a heatmap, and each head's entropy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,14 @@ from sortinterp.models.folding import folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import as_array, head_labels, input_chunks, probed, probed_agent, run
 from sortinterp.tasks.inputs import as_batch
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, one_sequence, probe_table, spelled, token_labels
+from sortinterp.views.core.arguments import move_words, one_sequence, probe_table, spelled, token_labels
 from sortinterp.views.core.figures import Figure, add_line, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.view import Drawing, FixedView, View
+
+MOST_WEIGHTS = 2_000_000  # about 15 MB of page
 
 
 def attention(model: Any, inputs: Any) -> View:
@@ -43,12 +46,12 @@ def episode(agent: Any, sequence: Any) -> View:
     """
     subject = probed_agent(agent)
     course = subject.sort(one_sequence(sequence)[0])
-    captions = [_step_caption(course, step) for step in range(len(course.states))]
+    captions = [_step_caption(subject.task, course, step) for step in range(len(course.states))]
     return _heads_view(probed(subject), course.states, "Attention along a sort", "Step", captions)
 
 
 def attention_matrix(model: Any, sequence: Any = None) -> Figure:
-    """Each head's attention on one sequence, as a heatmap. On sorted input, this is the width paper's Figure 5.
+    """Each head's attention on one sequence, as a heatmap.
 
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
@@ -89,13 +92,13 @@ def _reading_note(model: AdaptedModel) -> str:
     return "In the last layer, only the last row affects the output: the agent is read at its last position."
 
 
-def _step_caption(course: Episode, step: int) -> str:
+def _step_caption(task: SwapTask, course: Episode, step: int) -> str:
     state = course.states[step]
     if step == len(course.actions):
         outcome = "Sorted." if course.sorted else "Seen before: the agent is in a loop."
     else:
-        left, right = state[course.actions[step] : course.actions[step] + 2]
-        outcome = f"Swaps {label(left)} and {label(right)}{'' if left > right else ', wrongly'}."
+        action = course.actions[step]
+        outcome = move_words(task, action, state) + ("." if task.correct(state)[action] else ", wrongly.")
     return f"Step {step} of {len(course.actions)}: {spelled(state)}. {outcome}"
 
 
@@ -115,9 +118,6 @@ def _heads_view(model: AdaptedModel, sequences: Any, title: str, unit: str, capt
     return FixedView(Drawing("circuitsvis", title, data))
 
 
-MOST_WEIGHTS = 2_000_000  # about 15 MB of page
-
-
 def attention_patterns(
     model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]
 ) -> Float[np.ndarray, "batch head destination source"]:
@@ -128,7 +128,7 @@ def attention_patterns(
             f"a view of this model holds the attention of at most {max(MOST_WEIGHTS // each, 1):,} sequences, but "
             f"{len(tokens):,} are needed. Pass fewer to sortinterp.views.attention."
         )
-    if folding_obstacle(model) is None:
+    if not model.network.is_built and folding_obstacle(model) is None:
         return _from_weights(model, tokens)
     names = [f"blocks.{layer}.attn.hook_pattern" for layer, head in heads if head == 0]
     caches = (run(model, tokens[rows], names)[1] for rows in input_chunks(model, tokens))
@@ -146,10 +146,11 @@ def is_causal(model: AdaptedModel) -> bool:
 def _from_weights(
     model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]
 ) -> Float[np.ndarray, "batch head destination source"]:
+    """The patterns of a foldable agent in NumPy, which spares a first view the ten seconds of importing torch."""
     w = {name.rpartition(".")[2]: array.astype(np.float64) for name, array in model.network.weights().items()}
     length = tokens.shape[1]
     embedded = w["W_E"][:, None] + w["W_pos"]  # every token at every position, projected once for all inputs
-    queries, keys = (embedded.reshape(length**2, -1) @ w[f"W_{x}"] + w[f"b_{x}"][:, None] for x in "QK")
+    queries, keys = (embedded.reshape(-1, w["W_E"].shape[1]) @ w[f"W_{x}"] + w[f"b_{x}"][:, None] for x in "QK")
     cells = tokens * length + np.arange(length)
     scores = np.stack([queries[:, row] @ keys[:, row].transpose(0, 2, 1) for row in cells]) / np.sqrt(keys.shape[-1])
     return softmax(np.where(np.tri(length, dtype=bool), scores, -np.inf) if is_causal(model) else scores)

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from sortinterp.probes.comparison import UNUSED, ModelComparison
-from sortinterp.probes.tables import share_text
+from sortinterp.views.core.arguments import probe_result
 from sortinterp.views.core.figures import Figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 
@@ -25,11 +25,7 @@ def comparison(result: ModelComparison) -> Figure:
         >>> si.views.comparison(si.compare(policy, si.reference_agent(length=4))).save("both.html").name
         'both.html'
     """
-    if not isinstance(result, ModelComparison):
-        raise TypeError(
-            f"this view draws what sortinterp.compare returns, but got {type(result).__name__}. Call that first."
-        )
-    a, b = result.names
+    a, b = probe_result(result, "sortinterp.compare", ModelComparison).names
     heads = result.attention.assign(row=_heads(result.attention, "a"), column=_heads(result.attention, "b"))
     used = heads[~heads[["operation_a", "operation_b"]].isin([UNUSED]).any(axis=1)]
     heads = heads if used.empty else used

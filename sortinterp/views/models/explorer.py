@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
-from sortinterp.probes.agents.observations import is_correct
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.tables import share_text
@@ -67,12 +68,14 @@ def _named(agents: Any) -> list[tuple[str, Agent]]:
 
 def _tables(name: str, agent: Agent) -> dict[str, Any]:
     folded, starts, head = fold(agent), unsorted_starts(agent), ordered_head(agent)
-    right = is_correct(starts.ranks, folded.logits(starts.ranks).argmax(axis=1))
+    right = agent.task.correct(starts.ranks)[np.arange(len(starts.ranks)), agent.act(starts.ranks)]
     accuracy = share_text(right.mean()) + ("" if starts.exhaustive else " (sampled)")
     order = f"{head.order:.2f}" + ("" if head.orientation > 0 else " (reversed)")
     return {
         "name": name,
         "detail": f"width {agent.network.architecture.d_model}, accuracy {accuracy}, order {order}",
+        "moves": agent.task.table.tolist(),
+        "swaps": agent.task.swaps.tolist(),
         "head": head.place,
         "orientation": head.orientation,
         "qk": folded.qk.tolist(),

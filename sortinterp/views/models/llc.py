@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from sortinterp.probes.llc.result import LLCEstimate
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import probe_table
+from sortinterp.views.core.arguments import probe_result, probe_table
 from sortinterp.views.core.figures import Figure, add_line, new_figure
 
 MEASURE = "local learning coefficient"
@@ -23,8 +23,7 @@ def llc_traces(estimate: LLCEstimate) -> Figure:
     Example:
         >>> figure = si.views.llc_traces(si.estimate_llc(si.reference_agent(length=3), burn_in=10, draws=10))
     """
-    if not isinstance(estimate, LLCEstimate):
-        raise TypeError(f"this view draws what sortinterp.estimate_llc returns, but got {type(estimate).__name__}.")
+    estimate = probe_result(estimate, "sortinterp.estimate_llc", LLCEstimate)
     settings, excess = estimate.settings, estimate.excess
     faults = "; ".join(warning.partition(":")[0].partition(".")[0] for warning in estimate.warnings)
     figure = new_figure(

@@ -1,4 +1,4 @@
-"""The residual stream and MLP activations on one input, grouped and coloured by RASP operation."""
+"""Views by RASP operation: the residual stream and the MLPs on one input, and a program's graph."""
 
 import itertools
 import math
@@ -236,7 +236,7 @@ def _trace(band: _Band, start: int, shades: np.ndarray, values: np.ndarray, toke
 
 
 Node = tuple[str, int]  # an operation in its own row, or a point that its outgoing edges pass in a later row
-_ROW_HEIGHT, _BOX = 84, 0.26  # in pixels, and half a box's height in rows
+_GRAPH_ROW_HEIGHT, _BOX = 84, 0.26  # in pixels, and half a box's height in rows
 
 
 def program_graph(program: Any) -> Figure:
@@ -271,7 +271,9 @@ def program_graph(program: Any) -> Figure:
     }
     across = _across([(each.name, rows[each.name]) for each in shown], sorted(edges))
     subtitle = "Selectors are grey, and the output has a thick border."
-    figure = new_figure(f"The program {output}", subtitle=subtitle, height=130 + _ROW_HEIGHT * (max(rows.values()) + 1))
+    figure = new_figure(
+        f"The program {output}", subtitle=subtitle, height=130 + _GRAPH_ROW_HEIGHT * (max(rows.values()) + 1)
+    )
     figure.add_traces([_edge(*edge, across, rows, colours[edge[0][0]]) for edge in sorted(edges)])
     boxes = [
         _box(each, across[each.name, rows[each.name]], rows[each.name], colours[each.name], output) for each in shown

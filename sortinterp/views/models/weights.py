@@ -1,4 +1,4 @@
-"""One head's QK and OV tables as heatmaps."""
+"""Views of a model's weights: QK and OV tables, embeddings, and accuracy at low rank."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ from sortinterp.views.core.arguments import label, position_label, probe_result,
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, colour_scale, heatmap
 
+_ACCURACIES = ("accuracy", "sorted_share", "token_accuracy", "sequence_accuracy")
 _SCORE, _LOGIT = "attention score", "added to the logit"
 
 
@@ -119,9 +120,6 @@ def _path(points: Float[np.ndarray, "item 2"], labels: list[str]) -> go.Scatter:
         cliponaxis=False,
         showlegend=False,
     )
-
-
-_ACCURACIES = ("accuracy", "sorted_share", "token_accuracy", "sequence_accuracy")
 
 
 def low_rank(table: pd.DataFrame) -> Figure:

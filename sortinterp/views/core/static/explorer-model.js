@@ -11,11 +11,7 @@ function softmax(scores) {
   return weights.map((weight) => weight / total);
 }
 
-function swapped(tokens, action) {
-  const result = [...tokens];
-  [result[action], result[action + 1]] = [tokens[action + 1], tokens[action]];
-  return result;
-}
+const moved = (tokens, move) => move.map((from) => tokens[from]);
 
 /** Typed text as `{tokens, labels}`: each item's rank, and what was typed for each rank. Or else `{problem}`. */
 function readSequence(typed, length) {
@@ -102,7 +98,7 @@ class Sort {
   /** The gap at each pair, in the head that encodes the order best, signed so that it is positive if out of order. */
   get gaps() {
     const row = this.rows[this.agent.head];
-    return row.slice(1).map((right, left) => this.agent.orientation * (row[left] - right));
+    return this.agent.swaps.map(([left, right]) => this.agent.orientation * (row[left] - row[right]));
   }
 
   /** Whether the agent, left to itself, has come back to a state. */
@@ -121,7 +117,7 @@ class Sort {
 
   step() {
     const action = argmax(this.logits);
-    this.steps.push({ tokens: swapped(this.tokens, action), byHand: action !== this.ownAction });
+    this.steps.push({ tokens: moved(this.tokens, this.agent.moves[action]), byHand: action !== this.ownAction });
     this.edited = null;
   }
 

@@ -42,8 +42,8 @@ class Panel {
     this.heads.forEach(({ cells }, head) => cells.forEach(({ track }, at) => this.makeSlider(track, head, at)));
     const direction = agent.orientation > 0 ? "left minus right" : "right minus left";
     const ofHead = agent.qk.length > 1 ? ` in head ${agent.head}` : "";
-    this.gaps = addBars(chart, "pairs gaps", `Attention gap${ofHead}: ${direction}`, length - 1).cells;
-    this.chances = addBars(chart, "pairs chances", "Probability of each swap", length - 1).cells;
+    this.gaps = addBars(chart, "pairs gaps", `Attention gap${ofHead}: ${direction}`, agent.moves.length).cells;
+    this.chances = addBars(chart, "pairs chances", "Probability of each swap", agent.moves.length).cells;
 
     const verdict = Object.assign(add(this.element, "div", "verdict"), { role: "status" });
     this.predicted = add(verdict, "div", "predicted");
@@ -95,7 +95,7 @@ class Panel {
     this.element.dataset.action = action;
     this.items.forEach((item, at) => {
       item.textContent = item.title = names[at];
-      item.classList.toggle("marked", !finished && (at === action || at === action + 1));
+      item.classList.toggle("marked", !finished && this.agent.swaps[action].includes(at));
     });
     this.showAttention(names);
     this.showGaps(gaps, largest);
@@ -142,7 +142,7 @@ class Panel {
   showVerdict(names, action, largest) {
     const { tokens, steps, looping, ownAction } = this.sort;
     const swaps = counted(steps.length - 1, "swap");
-    const pair = (left) => `${names[left]} and ${names[left + 1]}`;
+    const pair = (swap) => this.agent.swaps[swap].map((at) => names[at]).join(" and ");
     if (isSorted(tokens)) {
       this.progress.textContent = `Sorted after ${swaps}`;
       this.predicted.textContent = this.chosen.textContent = "";
@@ -152,7 +152,8 @@ class Panel {
     const prediction = largest.length === 1 ? `predicts ${pair(largest[0])}` : `is tied between ${largest.length} pairs`;
     this.predicted.textContent = `The largest gap ${prediction}.`;
     const agreement = largest.length > 1 ? "" : largest[0] === action ? ", as predicted" : " instead";
-    const merit = tokens[action] > tokens[action + 1] ? "a correct swap" : "a wrong swap";
+    const [left, right] = this.agent.swaps[action];
+    const merit = tokens[left] > tokens[right] ? "a correct swap" : "a wrong swap";
     const before = action === ownAction ? "" : ` Before your edit it chose ${pair(ownAction)}.`;
     this.chosen.textContent = `The agent swaps ${pair(action)}${agreement}: ${merit}.${before}`;
   }
