@@ -1,4 +1,7 @@
-"""Running a model with our hooks beside the user's. Ours act after theirs, and only ours are removed."""
+"""Running a model and reading its activations: through hooks, or from folded tables where it has them.
+
+Our hooks act after the user's, and only ours are removed.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,14 @@ from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 if TYPE_CHECKING:
     import torch
 
+FOLDED_CHUNK_FLOATS = 2**16  # small enough for the processor's cache
+
 Edit = Callable[["torch.Tensor"], "torch.Tensor | None"]
 """Takes an activation, and returns the one to use in its place, or None to leave it."""
 
 
 def probed(model: Any) -> AdaptedModel:
-    """`model` under the protocol, unless its weights are broken: TransformerLens would hide that."""
+    """`model` with its adapter. NaN or infinite weights are refused, since TransformerLens would hide them."""
     subject = adapted(model)
     check_finite(subject.network.weights())
     return subject
@@ -43,7 +48,7 @@ def probed_agent(model: Any) -> Agent:
 
 
 def checked_logits(logits: np.ndarray) -> np.ndarray:
-    """`logits`, unless they hold NaN, which `argmax` would take for a choice."""
+    """`logits` as they are. NaN is refused, since `argmax` would take it for a choice."""
     if np.isnan(logits).any():
         raise ValueError("the model's output holds NaN. Check its hooks, and the size of its weights.")
     return logits
@@ -84,9 +89,6 @@ def input_chunks(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"])
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A float64 copy on the CPU, which keeps no larger tensor alive."""
     return tensor.detach().cpu().double().numpy().copy()
-
-
-FOLDED_CHUNK_FLOATS = 2**16  # small enough for the processor's cache
 
 
 class Reading(NamedTuple):

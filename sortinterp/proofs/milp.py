@@ -1,7 +1,8 @@
-"""The mixed-integer program whose solutions include every error that a one-layer, one-head agent makes in a case.
+"""Proving a one-layer, one-head agent right with a mixed-integer solver, a case at a time.
 
 Let x[t, j] be 1 where token t stands at position j. Multiplied by the softmax's denominator, which is positive, the
-lead of one logit over another is linear in x. So is the demand that a pair be in order.
+lead of one logit over another is linear in x. So is the demand that a pair be in order. The program's solutions
+include every error that the agent makes in a case.
 """
 
 from __future__ import annotations
@@ -209,9 +210,9 @@ def prove(
     pool, closed = ThreadPoolExecutor(workers or available_cores(), "sortinterp"), 0
     try:
         with progress_bar(len(cases), "proving", "case", progress, leave=False) as bar:
-            for future, account in zip([pool.submit(work, i) for i in range(len(cases))], searches, strict=True):
+            for future, part in zip([pool.submit(work, i) for i in range(len(cases))], searches, strict=True):
                 closed += _result(future, deadline)
-                search.include(account)
+                search.include(part)
                 if search.counterexample is not None:
                     break
                 bar.update(1)
@@ -229,7 +230,7 @@ def _result(future: Future[bool], deadline: float) -> bool:
 
 
 def close(folded: Folded, case: Case, search: CounterexampleSearch, seconds_left: Callable[[], float]) -> bool:
-    """Whether the case was shown to hold no error. The solver only proposes errors: the agent itself is the judge."""
+    """Whether the case was shown to hold no error. Each error that the solver proposes is run through the agent."""
     pending = [case]
     while pending:
         if (seconds := seconds_left()) <= 0:

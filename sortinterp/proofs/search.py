@@ -29,7 +29,7 @@ def margins(
 
 
 class CounterexampleSearch:
-    """Runs unsorted permutations through an agent as `act` does, and keeps the account.
+    """Runs unsorted permutations through an agent as `act` does, and records its first error and least margin.
 
     Attributes:
         checked: The number of inputs run.
@@ -52,7 +52,7 @@ class CounterexampleSearch:
         return found
 
     def include(self, other: CounterexampleSearch) -> None:
-        """Add the account that another search of the same agent has kept."""
+        """Add what another search of the same agent has found."""
         self._count(other.checked, other.margin, other.counterexample)
 
     def _count(self, checked: int, margin: float, counterexample: list[int] | None) -> None:

@@ -57,7 +57,7 @@ def logit_lens(model: Any, inputs: Any = None) -> pd.DataFrame:
     stages = [(0, "resid_pre"), *((layer, site) for layer in range(architecture.n_layers) for site in later)]
     names = [find_site(architecture, site).hook_name(layer) for layer, site in stages]
     stage_axis = {"layer": np.array([layer for layer, _ in stages]), "site": labels([site for _, site in stages])}
-    axes, logits = _layout(subject, tokens, stage_axis)
+    axes, logits = _empty_table(subject, tokens, stage_axis)
     for rows in input_chunks(subject, tokens):
         final, kept = run(subject, tokens[rows], names[:-1])
         with torch.no_grad():
@@ -96,7 +96,7 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
     has_other = bool(architecture.options or subject.network.alteration())
     names, layers, heads = zip(*writers, Component("bias"), *[Component("other")] * has_other, strict=True)
     component_axis = {"component": labels(names), "layer": optional_ints(layers), "head": optional_ints(heads)}
-    axes, logits = _layout(subject, tokens, component_axis)
+    axes, logits = _empty_table(subject, tokens, component_axis)
     wanted = {name for name in [*writers.values(), "ln_final.hook_scale"] if name in subject.model.hook_dict}
     for rows in input_chunks(subject, tokens):
         final, kept = run(subject, tokens[rows], wanted)
@@ -113,7 +113,7 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
     return tidy(axes, logit=logits)
 
 
-def _layout(
+def _empty_table(
     model: AdaptedModel, tokens: Tokens, parts: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], Float[np.ndarray, "batch part output column"]]:
     """The axes of a table of logits by input, part, position and output, and an empty array for them."""

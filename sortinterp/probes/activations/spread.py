@@ -1,4 +1,4 @@
-"""How widely each head spreads its attention."""
+"""How spread out a model's activations are: the entropy of attention, and the sparsity of the residual stream."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from sortinterp.models.agent import Agent
 from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.trajectories import landings
+from sortinterp.probes.agents.trajectories import episode_ends
 from sortinterp.probes.hooks import probed_agent, read
 from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
 from sortinterp.probes.tables import share_text
@@ -207,7 +207,7 @@ def _largest_gap_credits(
 
 
 def _loops(agent: Agent, starts: Starts, actions: Int[np.ndarray, " batch"]) -> tuple[list[Loop], np.ndarray]:
-    ends = landings(agent, starts, actions)
+    ends = episode_ends(agent, starts, actions)
     if starts.exhaustive:
         return find_loops(lambda states: actions[lexicographic_index(states) - 1], ends)
     policy = agent.policy()

@@ -1,4 +1,7 @@
-"""The two observations as arithmetic on arrays. Inputs are on the last axis, so that each step is one long loop."""
+"""The two observations: how ordered attention is, and whether the move is at its largest gap.
+
+The arithmetic keeps inputs on the last axis, so that each step is one long loop.
+"""
 
 import math
 
@@ -11,6 +14,10 @@ from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import read, untrained
 from sortinterp.tasks.permutations import permutations
+
+_NULL_INPUTS = 1024
+_NULL_PARAMETERS = 2**24  # drawn for all the untrained agents of one null together
+_standard_nulls: dict[tuple[Architecture, Adapter], np.ndarray] = {}
 
 
 def inputs_last(array: np.ndarray) -> np.ndarray:
@@ -86,11 +93,6 @@ def is_correct(
     """Whether each chosen pair is out of order."""
     inputs = np.arange(len(ranks))
     return ranks[inputs, actions] > ranks[inputs, actions + 1]
-
-
-_NULL_INPUTS = 1024
-_NULL_PARAMETERS = 2**24  # drawn for all the untrained agents of one null together
-_standard_nulls: dict[tuple[Architecture, Adapter], np.ndarray] = {}
 
 
 def raw_orders(model: AdaptedModel, ranks: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, " head"]:

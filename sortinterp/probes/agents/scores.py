@@ -1,4 +1,4 @@
-"""An agent's scores, and how they show in a terminal and in a notebook."""
+"""Scoring an agent: its accuracy, where its episodes end, and the two observations, each beside its null."""
 
 from __future__ import annotations
 
@@ -97,3 +97,100 @@ class Scores(HeadScores):
         header = line("th", ("metric", "value", "null", "meaning"))
         body = "".join(line("td", row) for row in self._rows())
         return f"<table><caption>{self._title()}</caption><thead>{header}</thead><tbody>{body}</tbody></table>"
+
+
+_CREDITS = ("top1", "top2", "top1_null", "top2_null")
+
+
+class Measures(NamedTuple):
+    """What is measured on each input of a chunk. `credits` are those of `metrics.gap_credits`."""
+
+    actions: Int[np.ndarray, " batch"]
+    raw_order: Float[np.ndarray, "head batch"]
+    credits: Float[np.ndarray, "2 4 head batch"]
+
+
+def evaluate_agent(agent: Agent, inputs: Any = None) -> Scores:
+    """An agent's scores, each beside its null."""
+    starts = unsorted_starts(agent, inputs)
+    count = len(starts.ranks)
+    actions, raw_order, credits = _summed(agent, starts)
+    nulls = metrics.untrained_orders(agent, None if inputs is None else starts.ranks)
+    heads = tuple(
+        _head_scores(label, raw_order[index] / count, credits[:, :, index] / count, nulls[:, index].mean())
+        for index, label in enumerate(head_labels(agent))
+    )
+    best = dataclasses.replace(heads[metrics.best_head(raw_order / count)], order_null=float(nulls.max(axis=1).mean()))
+    right = int(metrics.is_correct(starts.ranks, actions).sum())
+    origin = "given inputs" if inputs is not None else "inputs (all)" if starts.exhaustive else "sampled inputs"
+    return Scores(
+        **dataclasses.asdict(best),
+        accuracy=right / count,
+        accuracy_null=float(agent.task.correct(starts.ranks).mean()),
+        wrong=count - right,
+        sorted_share=float(is_sorted(episode_ends(agent, starts, actions)).mean()),
+        n_inputs=count,
+        exhaustive=starts.exhaustive,
+        _heads=heads,
+        _inputs=f"{count:,} {origin} of length {agent.length}",
+    )
+
+
+def evaluate_agent_inputs(agent: Agent, inputs: Any, layer: int | None, head: int | None) -> pd.DataFrame:
+    """What `evaluate_agent` averages, a row per input."""
+    import pandas as pd
+
+    starts = unsorted_starts(agent, inputs)
+    (layer, head), (actions, (raw_order,), credits) = _one_head_measures(agent, starts, layer, head)
+    orientation = metrics.orientation(raw_order.mean())
+    return pd.DataFrame(
+        {
+            "input": starts.numbers,
+            "sequence": as_tuples(starts.values),
+            "inversions": agent.task.distance(starts.ranks),
+            "action": actions,
+            "correct": metrics.is_correct(starts.ranks, actions),
+            "sorted": is_sorted(episode_ends(agent, starts, actions)),
+            "layer": layer,
+            "head": head,
+            "raw_order": raw_order,
+            "orientation": orientation,
+            "order": raw_order if orientation > 0 else 1 - raw_order,
+            **dict(zip(_CREDITS, credits[int(orientation < 0), :, 0], strict=True)),
+        }
+    )
+
+
+def _one_head_measures(
+    agent: Agent, starts: Starts, layer: int | None = None, head: int | None = None
+) -> tuple[tuple[int, int], Measures]:
+    """The (layer, head) with the highest `order` among those allowed, and its measures on every input."""
+    allowed = chosen_heads(agent, layer, head)
+    index = allowed[0]
+    if len(allowed) > 1:
+        index = allowed[metrics.best_head(_summed(agent, starts)[1][allowed] / len(starts.ranks))]
+    parts = zip(*_measures(agent, starts, slice(index, index + 1)), strict=True)
+    return head_labels(agent)[index], Measures(*(np.concatenate(part, axis=-1) for part in parts))
+
+
+def _measures(agent: Agent, starts: Starts, heads: slice = slice(None)) -> Iterator[Measures]:
+    items = slice(len(agent.adapter.prefix), None)
+    for rows, logits, scores, pattern in read(agent, agent.adapter.tokens(starts.ranks)):
+        ranks, actions = starts.ranks[rows], logits.argmax(axis=1)
+        raw_order = metrics.order_agreement(ranks, scores[:, heads, items])
+        yield Measures(
+            actions, raw_order, metrics.gap_credits(pattern[:, heads, items], actions, agent.task.correct(ranks))
+        )
+
+
+def _summed(agent: Agent, starts: Starts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every action, and the other measures summed over the inputs."""
+    parts = [(each.actions, each.raw_order.sum(-1), each.credits.sum(-1)) for each in _measures(agent, starts)]
+    actions, raw_order, credits = zip(*parts, strict=True)
+    return np.concatenate(actions), np.sum(raw_order, axis=0), np.sum(credits, axis=0)
+
+
+def _head_scores(label: tuple[int, int], raw: float, credits: Float[np.ndarray, "2 4"], null: float) -> HeadScores:
+    orientation = metrics.orientation(raw)
+    oriented = dict(zip(_CREDITS, credits[int(orientation < 0)].tolist(), strict=True))
+    return HeadScores(*label, float(raw), orientation, float(max(raw, 1 - raw)), float(null), **oriented)

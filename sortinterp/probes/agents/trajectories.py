@@ -11,8 +11,8 @@ from sortinterp.progress import progress_bar
 from sortinterp.tasks.permutations import is_sorted, swapped
 
 
-def landings(agent: Agent, starts: Starts, actions: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch length"]:
-    """For each start, with its greedy action: the sorted permutation, or a state on the loop that catches it."""
+def episode_ends(agent: Agent, starts: Starts, actions: Int[np.ndarray, " batch"]) -> Int[np.ndarray, "batch length"]:
+    """Where greedy play ends from each start, given its first move: sorted, or at a state on a loop."""
     if not starts.exhaustive:
         return _follow(agent.policy(), swapped(starts.ranks, actions))
     ends = _successors(actions, agent.length)

@@ -1,4 +1,4 @@
-"""Pruning and quantising an agent's weight matrices, each into a new agent."""
+"""What is left of a model when its weight matrices are pruned, quantised or cut to a lower rank."""
 
 from __future__ import annotations
 
@@ -149,7 +149,10 @@ def low_rank(
 
 @contextmanager
 def _truncated(matrices: Sequence[torch.Tensor], rank: int) -> Iterator[float]:
-    """Lend each parameter its truncation. This is done on the model itself, so that the user's hooks still act."""
+    """Replace each weight by its low-rank approximation, and restore it on exit. Yields the energy that is kept.
+
+    This is done on the model itself, so that the user's hooks still act.
+    """
     import torch
 
     originals, kept, total = [matrix.data for matrix in matrices], 0.0, 0.0
