@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from sortinterp.probes.comparison import UNUSED, ModelComparison
+from sortinterp.probes.tables import share_text
 from sortinterp.views.core.arguments import probe_result
 from sortinterp.views.core.figures import Figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
