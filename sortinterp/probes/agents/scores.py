@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from sortinterp.models.agent import Agent
+from sortinterp.probes.agents import observations as metrics
+from sortinterp.probes.agents.trajectories import episode_ends
+from sortinterp.probes.hooks import chosen_heads, head_labels, read
+from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
+from sortinterp.probes.tables import share_text
+from sortinterp.tasks.permutations import is_sorted
 
 if TYPE_CHECKING:
     import pandas as pd
