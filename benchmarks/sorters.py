@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import sortinterp as si
-from sortinterp.models.stacked import Layout, lean_forward
+from sortinterp.models.stacked import FlatWeights, lean_forward
 from sortinterp.probes.llc.estimate import BATCH_SIZE
 from sortinterp.training.sorters.trainer import sorting_loss
 
@@ -37,7 +37,7 @@ def llc() -> None:
     sorter, generator = si.load("sorter-plain"), np.random.default_rng(0)
     batches = [torch.tensor(sorter.task.sample(generator, BATCH_SIZE)) for _ in range(CHAINS * STEPS)]
     architecture, weights, model = sorter.network.architecture, sorter.network.weights(), sorter.model
-    layout = Layout(weights)
+    layout = FlatWeights(weights)
     flat = layout.flatten(weights)[None].requires_grad_()
 
     def hooked_pass(tokens: torch.Tensor) -> None:

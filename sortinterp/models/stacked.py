@@ -25,18 +25,18 @@ Stack = Mapping[str, Tensor]
 """Parameters under TransformerLens's names, each with a leading axis of copies."""
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     """The logits, and the residual stream after each layer."""
 
     logits: Float[Tensor, "copies batch position d_vocab_out"]
     residuals: list[Float[Tensor, "copies batch position d_model"]]
 
 
-Forward = Callable[[Stack, Int[Tensor, "batch position"]], Pass]
+Forward = Callable[[Stack, Int[Tensor, "batch position"]], ForwardResult]
 
 
-class Layout:
-    """Where each parameter lies in one flat vector, so that an update is one operation and not forty."""
+class FlatWeights:
+    """Converts named parameters to one vector and back, so that an update is one operation and not forty."""
 
     def __init__(self, parameters: Mapping[str, np.ndarray | Tensor]) -> None:
         self.shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
@@ -63,8 +63,12 @@ def forward_for(network: Network) -> Forward:
     return functools.partial(module_forward, network.module)
 
 
-def lean_forward(architecture: Architecture, weights: Stack, tokens: Int[Tensor, "batch position"]) -> Pass:
-    """What `HookedTransformer` computes for a plain architecture, in a few large matrix products."""
+def lean_forward(architecture: Architecture, weights: Stack, tokens: Int[Tensor, "batch position"]) -> ForwardResult:
+    """What `HookedTransformer` computes for a plain architecture, in a few large matrix products.
+
+    This copy of the forward pass runs all copies of the weights at once, and spares the import of TransformerLens,
+    which takes about as long as training the default sorter. `benchmarks/sorters.py` times both.
+    """
     embedding = weights["embed.W_E"]
     shape = (len(embedding), *tokens.shape, -1)
     one_hot = torch.eye(architecture.d_vocab, dtype=embedding.dtype, device=embedding.device)[tokens.flatten()]
@@ -78,13 +82,14 @@ def lean_forward(architecture: Architecture, weights: Stack, tokens: Int[Tensor,
             hidden = torch.baddbmm(block["b_in"][:, None], stream, block["W_in"]).relu_()
             stream = torch.baddbmm(block["b_out"][:, None], hidden, block["W_out"]).add_(stream)
         residuals.append(stream.view(shape))
-    return Pass(torch.baddbmm(weights["unembed.b_U"][:, None], stream, weights["unembed.W_U"]).view(shape), residuals)
+    logits = torch.baddbmm(weights["unembed.b_U"][:, None], stream, weights["unembed.W_U"])
+    return ForwardResult(logits.view(shape), residuals)
 
 
 def _add_attention(
     stream: Float[Tensor, "copies rows d_model"], block: Stack, positions: int, causal: bool
 ) -> Float[Tensor, "copies rows d_model"]:
-    """Multiplying W_Q W_K^T and W_V W_O first leaves two products with the stream in place of four."""
+    """The stream after attention. Multiplying W_Q W_K^T and W_V W_O first halves the products with the stream."""
     keys = block["W_K"].mT / math.sqrt(block["W_K"].shape[-1])  # b_K shifts a row of scores, which softmax ignores
     qk, qk_bias = block["W_Q"] @ keys, block["b_Q"][:, :, None] @ keys
     ov = block["W_V"] @ block["W_O"]
@@ -101,7 +106,7 @@ def _add_attention(
     return result
 
 
-def module_forward(module: HookedTransformer, weights: Stack, tokens: Int[Tensor, "batch position"]) -> Pass:
+def module_forward(module: HookedTransformer, weights: Stack, tokens: Int[Tensor, "batch position"]) -> ForwardResult:
     """The real model, hooks and all, run with each copy of the weights in turn."""
     seen: list[Tensor] = []
     handles = [
@@ -115,4 +120,6 @@ def module_forward(module: HookedTransformer, weights: Stack, tokens: Int[Tensor
     finally:
         for handle in handles:
             handle.remove()
-    return Pass(torch.stack(logits), [torch.stack(seen[layer :: len(handles)]) for layer in range(len(handles))])
+    return ForwardResult(
+        torch.stack(logits), [torch.stack(seen[layer :: len(handles)]) for layer in range(len(handles))]
+    )

@@ -15,7 +15,6 @@ from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes import similarity as measures
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import head_labels, input_chunks, probed, run, untrained
 from sortinterp.probes.patching.sites import sites_of
@@ -28,9 +27,16 @@ from sortinterp.tasks.sequence import SortingTask
 if TYPE_CHECKING:
     import pandas as pd
 
+Inputs = Shaped[np.ndarray, "batch length"]
+Features = Float[np.ndarray, "row feature"]
+
 FEWEST_FOR_READOUT = 20
 UNUSED = "(unused)"  # the operation of a compiled head that only fills up its layer
 _TEST_SHARE = 0.25
+_NOISE = 1e-5  # directions smaller than this, beside the size of the features, are float32's rounding
+_RIDGE = 1e-4  # on whitened features
+_LEAST_MASS = 0.25  # a row with less of its attention on the items attends to BOS, and the rest is leakage
+_ONE_TASK = "compare needs two models of one task"
 _NOT_METRICS = {"layer", "head", "n_inputs", "exhaustive"}
 _ATTENTION = ["layer_a", "head_a", "operation_a", "layer_b", "head_b", "operation_b", "similarity", "shuffled_null"]
 _READOUT = ["source", "variable", "model", "layer", "site", "score", "control", "baseline", "measure"]
@@ -167,7 +173,7 @@ def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
             parts.setdefault(key, []).append(tensor.float().cpu().numpy().copy())
     return _Activations(
         {stage: np.concatenate(parts[stage]) for stage in stages},
-        {head: measures.over_items(np.concatenate(parts[head])) for head in heads},
+        {head: over_items(np.concatenate(parts[head])) for head in heads},
         np.concatenate(parts[-1, "final"]),
     )
 
@@ -175,8 +181,8 @@ def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
 def _metrics(sides: list[_Side], inputs: Inputs) -> Iterator[tuple[str, str, float]]:
     if not all(can_be_scored(side.model, inputs) for side in sides):
         return
-    if sides[0].model.adapter.ranked:  # no swap is right for a sorted input
-        inputs = inputs[(inputs[:, :-1] > inputs[:, 1:]).any(axis=1)]
+    if isinstance(first := sides[0].model, Agent):  # no move is right for a sorted input
+        inputs = inputs[first.task.distance(inputs) > 0]
     for side in sides if len(inputs) else []:
         for metric, value in evaluate(side.model, inputs).to_dict().items():
             if metric not in _NOT_METRICS and value is not None:
@@ -186,8 +192,8 @@ def _metrics(sides: list[_Side], inputs: Inputs) -> Iterator[tuple[str, str, flo
 def _attention(first: _Side, second: _Side) -> Iterator[tuple[Any, ...]]:
     pairs = itertools.product(first.activations.patterns.items(), second.activations.patterns.items())
     for (head_a, rows_a), (head_b, rows_b) in pairs:
-        null = measures.overlap(rows_a, np.roll(rows_b, 1, axis=0)) if len(rows_b) > 1 else np.nan
-        likeness = measures.overlap(rows_a, rows_b)
+        null = overlap(rows_a, np.roll(rows_b, 1, axis=0)) if len(rows_b) > 1 else np.nan
+        likeness = overlap(rows_a, rows_b)
         yield *head_a, _computed_by(first, *head_a), *head_b, _computed_by(second, *head_b), likeness, null
 
 
@@ -200,10 +206,10 @@ def _computed_by(side: _Side, layer: int, head: int) -> str | None:
 
 
 def _cka(first: _Side, second: _Side) -> Iterator[tuple[Any, ...]]:
-    theirs = {stage: measures.centred_for_cka(stream) for stage, stream in second.activations.streams.items()}
+    theirs = {stage: centred_for_cka(stream) for stage, stream in second.activations.streams.items()}
     for stage, stream in first.activations.streams.items():
-        ours = measures.centred_for_cka(stream)
-        yield from ((*stage, *other, measures.linear_cka(ours, features)) for other, features in theirs.items())
+        ours = centred_for_cka(stream)
+        yield from ((*stage, *other, linear_cka(ours, features)) for other, features in theirs.items())
 
 
 def _variables(source: _Side, program: CompiledModel) -> dict[str, np.ndarray]:
@@ -230,16 +236,12 @@ def _readouts(source: _Side, other: _Side, inputs: Inputs, seed: int) -> Iterato
     control = _activations(untrained(other.model.network.architecture, other.model.adapter, seed), inputs)
     for stage, stream in other.activations.streams.items():
         n_train = round(len(inputs) * (1 - _TEST_SHARE)) * (len(stream) // len(inputs))
-        readers = measures.Reader(stream, n_train), measures.Reader(control.streams[stage], n_train)
+        readers = LinearReadout(stream, n_train), LinearReadout(control.streams[stage], n_train)
         for name, targets in variables.items():
             numerical = targets.dtype.kind == "f"
             scores = [np.mean([(each.r2 if numerical else each.accuracy)(t) for t in targets]) for each in readers]
-            baseline = 0.0 if numerical else np.mean([measures.commonest_share(t, n_train) for t in targets])
+            baseline = 0.0 if numerical else np.mean([commonest_share(t, n_train) for t in targets])
             yield source.name, name, other.name, *stage, *scores, baseline, "r2" if numerical else "accuracy"
-
-
-Inputs = Shaped[np.ndarray, "batch length"]
-_ONE_TASK = "compare needs two models of one task"
 
 
 def on_one_task(a: Any, b: Any) -> tuple[AdaptedModel, AdaptedModel]:
@@ -309,3 +311,62 @@ def same_outputs(a: AdaptedModel, b: AdaptedModel, inputs: Inputs) -> np.ndarray
 def _outputs(model: AdaptedModel, inputs: Inputs) -> np.ndarray:
     logits, values = model.output_logits(model.adapter.encode(inputs)), model.adapter.output_values
     return logits[..., 0] if values is None else np.fromiter(values, object, len(values))[logits.argmax(axis=-1)]
+
+
+def centred_for_cka(features: Features) -> Features:
+    """Features whose `linear_cka` with themselves is 1; all NaN if they never vary."""
+    centred = features - features.mean(axis=0, dtype=np.float64)
+    size = np.linalg.norm(centred.T @ centred)
+    varies = size > _NOISE**2 * np.square(features, dtype=np.float64).sum()
+    return centred / np.sqrt(size) if varies else np.full(features.shape, np.nan)
+
+
+def linear_cka(first: Features, second: Features) -> float:
+    """Linear centred kernel alignment (Kornblith et al., 2019) of two results of `centred_for_cka`."""
+    return float(np.minimum(np.square(first.T @ second).sum(), 1))
+
+
+def over_items(patterns: Float[np.ndarray, "input row source"]) -> Float[np.ndarray, "input row choice"]:
+    """Attention to the items, BOS left out, as distributions. The last choice is "no item": a row that is on BOS."""
+    mass = patterns.sum(axis=-1, keepdims=True)
+    on_items = mass >= _LEAST_MASS
+    return np.concatenate([np.where(on_items, patterns / np.maximum(mass, _LEAST_MASS), 0), ~on_items], axis=-1)
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """The mean share of attention that two rows have in common: 1 less their total variation distance."""
+    return float(np.minimum(first, second).sum(axis=-1).mean(dtype=np.float64).clip(0, 1))
+
+
+class LinearReadout:
+    """Linear read-outs of one set of features: fitted on the first `n_train` rows, and scored on the rest."""
+
+    def __init__(self, features: Features, n_train: int) -> None:
+        centred = features - features[:n_train].mean(axis=0, dtype=np.float64)
+        variances, directions = np.linalg.eigh(centred[:n_train].T @ centred[:n_train] / n_train)
+        real = variances > _NOISE**2 * np.square(features[:n_train], dtype=np.float64).sum(axis=1).mean()
+        whitened = centred @ (directions[:, real] / np.sqrt(variances[real]))
+        self._train, self._test = whitened[:n_train], whitened[n_train:]
+
+    def accuracy(self, classes: Int[np.ndarray, " row"]) -> float:
+        """The held-out accuracy of linear discriminant analysis, which finds many classes along one direction."""
+        n_train, width = self._train.shape
+        seen, counts = np.unique(classes[:n_train], return_counts=True)
+        means = (classes[:n_train] == seen[:, None]) @ self._train / counts[:, None]
+        within = (1 + _RIDGE) * np.eye(width) - (means.T * counts) @ means / n_train
+        weights = np.linalg.solve(within, means.T)
+        scores = self._test @ weights - np.einsum("cf,fc->c", means, weights) / 2 + np.log(counts)
+        return float((seen[scores.argmax(axis=1)] == classes[n_train:]).mean())
+
+    def r2(self, numbers: Float[np.ndarray, " row"]) -> float:
+        """The held-out R² of least squares, against always answering the mean."""
+        n_train = len(self._train)
+        centred = numbers - numbers[:n_train].mean()
+        errors = self._test @ (self._train.T @ centred[:n_train] / n_train) - centred[n_train:]
+        total = np.square(centred[n_train:]).sum()
+        return float(1 - np.square(errors).sum() / total) if total > 0 else np.nan
+
+
+def commonest_share(classes: Int[np.ndarray, " row"], n_train: int) -> float:
+    """The held-out accuracy of always answering the class that was commonest in the fit."""
+    return float((classes[n_train:] == np.bincount(classes[:n_train]).argmax()).mean())

@@ -79,7 +79,7 @@ class SorterScores:
         return f"<table><caption>{heading}</caption>{rows}</table>"
 
 
-class Judge:
+class SorterScorer:
     """A model's inputs and outputs as ranks among the values that it can both read and output."""
 
     def __init__(self, model: Any) -> None:
@@ -122,13 +122,13 @@ class Judge:
 
 def evaluate_sorter(model: Any, inputs: Any = None) -> SorterScores:
     """The benchmarks on `inputs`; without any, on 10,000 seeded inputs, or on all where there are no more."""
-    judge = Judge(model)
-    values, task = judge.inputs(inputs), judge.task
-    results, exhaustive = judge.benchmarks(values), inputs is None and task.size <= SAMPLES
+    scorer = SorterScorer(model)
+    values, task = scorer.inputs(inputs), scorer.task
+    results, exhaustive = scorer.benchmarks(values), inputs is None and task.size <= SAMPLES
     right = results["sequence_accuracy"]
-    unique_right = right[np.diff(np.sort(judge.ranks(values)), axis=1).all(axis=1)]
+    unique_right = right[np.diff(np.sort(scorer.ranks(values)), axis=1).all(axis=1)]
     if inputs is None and not (exhaustive or task.unique) and task.vocab >= task.length:
-        unique_right = judge.benchmarks(judge.standard_inputs(unique=True))["sequence_accuracy"]
+        unique_right = scorer.benchmarks(scorer.standard_inputs(unique=True))["sequence_accuracy"]
     return SorterScores(
         **{name: float(results[name].mean()) for name in BENCHMARKS},
         unique_accuracy=float(unique_right.mean()) if len(unique_right) else None,
@@ -142,9 +142,9 @@ def evaluate_sorter_inputs(model: Any, inputs: Any = None) -> pd.DataFrame:
     """A row per input: `input, sequence, output, correct, token_accuracy, all_ascending, contains_all_inputs`."""
     import pandas as pd
 
-    judge = Judge(model)
-    values = judge.inputs(inputs)
-    outputs = judge.outputs(values)
-    results = benchmarks(judge.ranks(values), judge.ranks(outputs))
+    scorer = SorterScorer(model)
+    values = scorer.inputs(inputs)
+    outputs = scorer.outputs(values)
+    results = benchmarks(scorer.ranks(values), scorer.ranks(outputs))
     columns = {"input": np.arange(len(values)), "sequence": as_tuples(values), "output": as_tuples(outputs)}
     return pd.DataFrame(columns | {"correct": results.pop("sequence_accuracy")} | results)

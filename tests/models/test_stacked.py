@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Network
-from sortinterp.models.stacked import Layout, forward_for, lean_forward, module_forward
+from sortinterp.models.stacked import FlatWeights, forward_for, lean_forward, module_forward
 from tests.helpers import random_network
 from tests.sorter_helpers import TINY
 
@@ -39,7 +39,7 @@ def objective(logits, residuals):
 
 
 def assert_matches_the_real_models(forward, networks):
-    layout = Layout(networks[0].weights())
+    layout = FlatWeights(networks[0].weights())
     flat = torch.stack([layout.flatten(network.weights()) for network in networks]).requires_grad_()
     result = forward(layout.split(flat), TOKENS)
     gradients = layout.split(torch.autograd.grad(objective(*result), flat)[0])

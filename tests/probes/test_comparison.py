@@ -6,7 +6,7 @@ from sortinterp import rasp
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes import similarity as measures
+from sortinterp.probes.comparison import LinearReadout, commonest_share
 from tests.helpers import random_agent, random_network
 
 
@@ -125,10 +125,10 @@ def test_a_sort_that_may_output_none_is_scored(sort):
 def test_noise_cannot_be_read_and_a_scalar_code_can():
     generator = np.random.default_rng(0)
     classes, noise = generator.integers(8, size=800), generator.normal(size=(800, 100))
-    assert measures.Reader(noise, 400).accuracy(classes) < 0.2
-    assert measures.Reader(noise, 400).r2(classes * 1.0) < 0
-    assert measures.Reader(np.column_stack([noise[:, :3], classes + noise[:, 0]]), 400).accuracy(classes) == 1
-    assert measures.Reader(np.ones((800, 2)), 400).accuracy(classes) == measures.commonest_share(classes, 400)
+    assert LinearReadout(noise, 400).accuracy(classes) < 0.2
+    assert LinearReadout(noise, 400).r2(classes * 1.0) < 0
+    assert LinearReadout(np.column_stack([noise[:, :3], classes + noise[:, 0]]), 400).accuracy(classes) == 1
+    assert LinearReadout(np.ones((800, 2)), 400).accuracy(classes) == commonest_share(classes, 400)
 
 
 def test_models_of_different_tasks_are_refused(sort, random_sorter):

@@ -9,7 +9,6 @@ import torch
 import sortinterp as si
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
 from sortinterp.probes.llc.sampler import BATCHES, stream_seed, task_objective
-from sortinterp.tasks.permutations import random_unsorted
 from tests.helpers import random_agent
 from tests.sorter_helpers import TINY, random_sorter, trained_sorter
 
@@ -137,7 +136,7 @@ def test_a_sorters_loss_is_its_cross_entropy_through_the_real_model():
 
 def test_an_agents_loss_is_the_log_probability_of_a_correct_swap():
     agent, llc = random_agent(), si.estimate_llc(random_agent(), **SHORT)
-    inputs = random_unsorted(np.random.default_rng(stream_seed(0, BATCHES)), 64, agent.length)
+    inputs = agent.task.sample(np.random.default_rng(stream_seed(0, BATCHES)), 64)
     correct = (agent.probabilities(inputs) * (inputs[:, :-1] > inputs[:, 1:])).sum(axis=1)
     assert llc.baseline[0] == pytest.approx(-np.log(correct).mean(), rel=1e-5)
     assert "correct swaps" in llc.loss

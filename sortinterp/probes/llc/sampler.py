@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from sortinterp.models.agent import Agent
 from sortinterp.models.sorter import Sorter
-from sortinterp.models.stacked import Layout, forward_for
+from sortinterp.models.stacked import FlatWeights, forward_for
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
-from sortinterp.tasks.permutations import random_unsorted
 from sortinterp.training.sorters.trainer import POSITIONS, sorting_loss
 
 NOISE, BATCHES = range(2)  # the purposes that an estimate draws random numbers for
@@ -81,12 +80,12 @@ SORTER_LOSS = "cross-entropy against the sorted input, without any L1 penalty"
 AGENT_LOSS = "-log of the total probability of the correct swaps, on uniform unsorted permutations"
 
 
-def swap_loss(
-    logits: Float[Tensor, "copies batch 1 swap"], ranks: Int[Tensor, "batch length"]
+def move_loss(
+    logits: Float[Tensor, "copies batch 1 action"], correct: Bool[Tensor, "batch action"]
 ) -> Float[Tensor, " copies"]:
-    """The mean of -log P(the chosen pair is out of order)."""
-    correct = logits.masked_fill((ranks[:, :-1] < ranks[:, 1:])[:, None], -math.inf)
-    return (logits.logsumexp(dim=-1) - correct.logsumexp(dim=-1)).mean(dim=(1, 2))
+    """The mean of -log P(the chosen move is correct)."""
+    right = logits.masked_fill(~correct[:, None], -math.inf)
+    return (logits.logsumexp(dim=-1) - right.logsumexp(dim=-1)).mean(dim=(1, 2))
 
 
 def task_objective(model: Sorter | Agent, batch_size: int, seed: int) -> Objective:
@@ -95,20 +94,18 @@ def task_objective(model: Sorter | Agent, batch_size: int, seed: int) -> Objecti
     device = model.model.W_E.device if network.is_built else torch.device("cpu")
     weights = {name: torch.from_numpy(array).to(device) for name, array in sorted(network.weights().items())}
     fixed = {POSITIONS: weights.pop(POSITIONS)} if model.training.settings.get("one_hot_positions") else {}
-    layout, forward = Layout(weights), forward_for(network)
+    layout, forward = FlatWeights(weights), forward_for(network)
     origin, generator = layout.flatten(weights), np.random.default_rng(stream_seed(seed, BATCHES))
-    criterion = sorting_loss if isinstance(model, Sorter) else swap_loss
+    criterion = sorting_loss if isinstance(model, Sorter) else move_loss
 
-    def loss_at(flat: Float[Tensor, "copies weights"], tokens: Tensor, ranks: Tensor) -> Float[Tensor, " copies"]:
+    def loss_at(flat: Float[Tensor, "copies weights"], tokens: Tensor, answers: Tensor) -> Float[Tensor, " copies"]:
         stack = layout.split(flat) | {name: each.expand(len(flat), -1, -1) for name, each in fixed.items()}
-        return criterion(adapter.outputs(forward(stack, tokens).logits) / adapter.temperature, ranks)
+        return criterion(adapter.outputs(forward(stack, tokens).logits) / adapter.temperature, answers)
 
     def losses(flat: Float[Tensor, "chain weights"]) -> tuple[Tensor, Tensor]:
-        if isinstance(model, Sorter):
-            ranks = model.task.sample(generator, batch_size)
-        else:
-            ranks = random_unsorted(generator, batch_size, model.length)
-        batch = [torch.from_numpy(array).to(device) for array in (adapter.tokens(ranks), ranks)]
+        inputs = model.task.sample(generator, batch_size)
+        answers = inputs if isinstance(model, Sorter) else model.task.correct(inputs)
+        batch = [torch.from_numpy(array).to(device) for array in (adapter.tokens(inputs), answers)]
         with torch.no_grad():
             baseline = loss_at(origin[None], *batch)[0]
         return loss_at(flat, *batch), baseline
@@ -142,7 +139,7 @@ class ModuleLosses:
         self._sampled = {name: each for name, each in self._wrapper.named_parameters() if each.requires_grad}
         if not self._sampled:
             raise ValueError("the module has no parameter to sample. Call requires_grad_() on those that count.")
-        self._layout, self._batched = Layout(self._sampled), True
+        self._layout, self._batched = FlatWeights(self._sampled), True
         flat = self._layout.flatten(self._sampled)
         self.origin = flat.float() if flat.element_size() < 4 else flat  # half precision would round the steps away
         self._buffers = {name: each.clone() for name, each in self._wrapper.named_buffers()}  # a loss may update them

@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 
 from sortinterp.models.network import Network, Weights
 from sortinterp.models.protocol import chunks
-from sortinterp.models.stacked import Layout, Pass, forward_for
+from sortinterp.models.stacked import FlatWeights, ForwardResult, forward_for
 from sortinterp.tasks.sequence import benchmarks
 from sortinterp.training.sorters.settings import SorterSettings
 
@@ -57,13 +57,13 @@ class Trainer:
             network.module.to(device, print_details=False)  # for its masks
         weights = dict(sorted(network.weights().items()))
         self._fixed = {POSITIONS: weights.pop(POSITIONS)} if settings.one_hot_positions else {}
-        self._layout = Layout(weights)
+        self._layout = FlatWeights(weights)
         self._flat = self._layout.flatten(weights).to(device).requires_grad_()
         zeros = np.zeros(len(self._flat))
         self._moments = [torch.tensor(state.get(name, zeros)).to(self._flat.detach()) for name in _MOMENTS]
         self._held_out = self.task.held_out()
 
-    def _run(self, tokens: Int[Tensor, "batch position"]) -> Pass:
+    def _run(self, tokens: Int[Tensor, "batch position"]) -> ForwardResult:
         fixed = {name: torch.from_numpy(array).to(self.device)[None] for name, array in self._fixed.items()}
         return self._forward(self._layout.split(self._flat[None]) | fixed, tokens)
 
