@@ -1,16 +1,18 @@
 """Checks of arguments, with errors that name the argument and what it may be."""
 
 import difflib
+import inspect
 import math
 import numbers
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TYPED_NUMBER = re.compile(
     r"(?P<digits>[+-]?(?:[1-9]\d{0,2}(?P<separator>[, ])\d{3}(?:(?P=separator)\d{3})*|\d+(?:_\d+)*(?:\.\d*)?|\.\d+)"
@@ -94,3 +96,23 @@ def known_settings(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise ValueError(f"there is no setting {name!r}.{suggestion(name, known)} There are: {', '.join(known)}.")
+
+
+def shows_settings(source: Callable[..., Any]) -> Callable[[Function], Function]:
+    """A decorator that spells out a function's `**settings` in its signature, for Tab completion and `help()`.
+
+    They are the arguments with defaults of `source`, a dataclass or a function. Calls are not changed.
+    """
+
+    def decorate(function: Function) -> Function:
+        own = inspect.signature(function)
+        *named, rest = own.parameters.values()
+        settings = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for each in inspect.signature(source).parameters.values()
+            if each.default is not each.empty and each.name not in own.parameters
+        ]
+        vars(function)["__signature__"] = own.replace(parameters=[*named, *settings, rest])
+        return function
+
+    return decorate

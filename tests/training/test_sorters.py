@@ -1,4 +1,5 @@
 import dataclasses
+import pydoc
 import random
 
 import numpy as np
@@ -107,6 +108,14 @@ def test_a_sorter_of_unique_values_of_the_users_own():
     assert si.evaluate(sorter).n_inputs == 24
     with pytest.raises(ValueError, match="30 is repeated"):
         sorter([30, 30, 40])
+
+
+@pytest.mark.parametrize(
+    ("function", "shown"),
+    [(si.train_sorter, "max_grad_norm: 'float | None' = 10.0"), (si.llc_over_training, "burn_in: 'int' = 200")],
+)
+def test_help_lists_the_settings(function, shown):
+    assert shown in pydoc.render_doc(function)
 
 
 def test_divergence_is_an_error():

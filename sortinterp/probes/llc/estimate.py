@@ -105,6 +105,7 @@ def _objective(model: Any, loss: Any, batch_size: int | None, seed: int) -> Abst
     return module_objective(model.model if isinstance(model, AdaptedModel) else model, loss, seed)
 
 
+@checks.shows_settings(estimate_llc)
 def calibrate_llc(
     model: Any,
     *,
@@ -145,6 +146,7 @@ def listed(name: str, values: Any) -> list[Any]:
     return found
 
 
+@checks.shows_settings(estimate_llc)
 def llc_over_training(model: Any, *, progress: bool | None = None, **settings: Any) -> pd.DataFrame:
     """Estimate the coefficient at each snapshot and at the end. Other keywords are `estimate_llc`'s.
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _WEIGHTS, _BATCHES = range(2)  # the purposes that a run draws random numbers for
 
 
+@checks.shows_settings(SorterSettings)
 def train_sorter(
     config: HookedTransformerConfig | Architecture | Sorter | None = None,
     steps: int = 300,
