@@ -91,6 +91,15 @@ def one_of(name: str, value: Any, options: Collection[T]) -> T:
     raise ValueError(f"{name} must be one of {listed}, but got {value!r}.{suggestion(value, options)}")
 
 
+def one_or_more(name: str, given: Any) -> list[Any]:
+    """A value or a collection of values as a list."""
+    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
+    values = [given] if is_single else list(given)
+    if not values:
+        raise ValueError(f"{name} is empty. Name at least one, or leave it out.")
+    return values
+
+
 def known_settings(given: Iterable[str], known: Collection[str]) -> None:
     """Refuse any name in `given` that is not in `known`."""
     for name in given:

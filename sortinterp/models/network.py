@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,18 @@ def is_hooked_transformer(candidate: Any) -> bool:
     """Whether `candidate` is a `HookedTransformer`, without importing TransformerLens to find out."""
     library = sys.modules.get("transformer_lens")
     return library is not None and isinstance(candidate, library.HookedTransformer)
+
+
+def initial_weights(architecture: Architecture, normals: Callable[[tuple[int, ...]], np.ndarray]) -> Weights:
+    """Weights as TransformerLens starts them: matrices from N(0, 0.8^2 / d_model), biases at 0 and gains at 1.
+
+    `normals(shape)` gives standard normal draws, and is called for each matrix in turn.
+    """
+    spread = 0.8 / math.sqrt(architecture.d_model)
+    return {
+        name: (normals(shape) * spread if "W_" in name else np.full(shape, name.endswith(".w"))).astype(np.float32)
+        for name, shape in architecture.parameter_shapes().items()
+    }
 
 
 def check_weights(architecture: Architecture, weights: Mapping[str, np.ndarray]) -> None:

@@ -120,6 +120,5 @@ def module_forward(module: HookedTransformer, weights: Stack, tokens: Int[Tensor
     finally:
         for handle in handles:
             handle.remove()
-    return ForwardResult(
-        torch.stack(logits), [torch.stack(seen[layer :: len(handles)]) for layer in range(len(handles))]
-    )
+    residuals = [torch.stack(seen[layer :: len(handles)]) for layer in range(len(handles))]
+    return ForwardResult(torch.stack(logits), residuals)

@@ -128,22 +128,14 @@ def calibrate_llc(
     """
     import pandas as pd
 
-    steps = [checks.real("step_size", size, 0, above=True) for size in listed("step_size", step_size)]
-    pulls = [checks.real("localization", pull, 0) for pull in listed("localization", localization)]
+    steps = [checks.real("step_size", size, 0, above=True) for size in checks.one_or_more("step_size", step_size)]
+    pulls = [checks.real("localization", pull, 0) for pull in checks.one_or_more("localization", localization)]
     grid, rows = list(itertools.product(dict.fromkeys(steps), dict.fromkeys(pulls))), []
     with progress_bar(len(grid), "calibrating", "estimate", progress) as bar:
         for size, pull in grid:
             rows.append(estimate_llc(model, step_size=size, localization=pull, progress=False, **settings).to_dict())
             bar.update()
     return pd.DataFrame(rows)
-
-
-def listed(name: str, values: Any) -> list[Any]:
-    """One value or many, as a list."""
-    is_many = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
-    if not (found := list(values) if is_many else [values]):
-        raise ValueError(f"{name} is empty. Give at least one value.")
-    return found
 
 
 @checks.shows_settings(estimate_llc)
@@ -170,3 +162,6 @@ def llc_over_training(model: Any, *, progress: bool | None = None, **settings: A
             rows.append({"step": step} | estimate_llc(models[step], progress=False, **settings).to_dict())
             bar.update()
     return pd.DataFrame(rows)
+
+
+listed = checks.one_or_more

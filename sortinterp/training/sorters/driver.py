@@ -12,7 +12,7 @@ import numpy as np
 
 from sortinterp import checks
 from sortinterp.models.architecture import Architecture
-from sortinterp.models.network import Network, check_finite
+from sortinterp.models.network import Network, check_finite, initial_weights
 from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture, sorter_config
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
@@ -93,14 +93,9 @@ def _architecture(config: Any) -> Architecture:
 
 
 def initial_sorter(architecture: Architecture, seed: int, settings: SorterSettings) -> Sorter:
-    """The untrained sorter, initialised as TransformerLens does: N(0, 0.64 / d_model), and biases at zero."""
+    """The untrained sorter from which a run with this seed starts."""
     task, generator = settings.task(architecture), np.random.default_rng([_WEIGHTS, seed])
-    weights = {}
-    for name, shape in architecture.parameter_shapes().items():
-        if "W_" in name:
-            weights[name] = generator.normal(0, 0.8 / math.sqrt(architecture.d_model), shape).astype(np.float32)
-        else:
-            weights[name] = np.full(shape, name.endswith(".w"), np.float32)  # a norm's gain starts at one
+    weights = initial_weights(architecture, generator.standard_normal)
     if settings.one_hot_positions:
         weights["pos_embed.W_pos"] = np.eye(task.length, architecture.d_model, dtype=np.float32)
     adapter = sorter_adapter(task.length, settings.values or tuple(range(task.vocab)), settings.unique)
