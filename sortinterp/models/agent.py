@@ -17,7 +17,7 @@ from sortinterp.models.network import Network, is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel, adapted, stored_network
 from sortinterp.models.storage import ModelFile
 from sortinterp.models.trained import TrainedModel, Training
-from sortinterp.tasks.inputs import as_batch, ranks
+from sortinterp.tasks.inputs import as_batch, for_one_or_many, ranks
 from sortinterp.tasks.permutations import checked_length, is_sorted, swapped
 from sortinterp.tasks.swap import SwapTask
 
@@ -124,10 +124,7 @@ class Agent(TrainedModel):
 
     def logits(self, sequence: Any) -> Float[np.ndarray, "*batch swap"]:
         """The logit of each swap."""
-        values, single = as_batch(sequence)
-        permutations = ranks(values, self.length)
-        logits = self.policy()(permutations)
-        return logits[0] if single else logits
+        return for_one_or_many(lambda values: self.policy()(ranks(values, self.length)), sequence)
 
     def probabilities(self, sequence: Any) -> Float[np.ndarray, "*batch swap"]:
         """The probability of each swap."""

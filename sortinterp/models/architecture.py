@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from sortinterp import checks
+from sortinterp.models import transformer_lens
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
@@ -70,15 +71,14 @@ class Architecture:
         }
         return dataclasses.replace(plain, options=options)
 
-    def to_config(self, **overrides: Any) -> HookedTransformerConfig:
-        """The real config. It is on the CPU and has no seed, since `cfg.seed` reseeds the global generators."""
-        from transformer_lens import HookedTransformerConfig
-
+    def config_fields(self) -> dict[str, Any]:
+        """The config's arguments: on the CPU, and with no seed, since `cfg.seed` reseeds the global generators."""
         fields = dataclasses.asdict(self)
         options = fields.pop("options")
-        return HookedTransformerConfig(
-            **fields | options | {"attn_only": self.d_mlp is None, "device": "cpu"} | overrides
-        )
+        return fields | options | {"attn_only": self.d_mlp is None, "device": "cpu"}
+
+    def to_config(self, **overrides: Any) -> HookedTransformerConfig:
+        return transformer_lens.make_config(**self.config_fields() | overrides)
 
     def to_json(self) -> dict[str, Any]:
         self._check_storable()
@@ -102,13 +102,7 @@ class Architecture:
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """Each parameter's shape, under TransformerLens's name for it."""
         if not self.is_plain:
-            import torch
-
-            from sortinterp.models.transformer_lens import empty_module
-
-            with torch.device("meta"):
-                module = empty_module(self.to_config(init_weights=False))
-            return {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+            return transformer_lens.parameter_shapes(self.to_config(init_weights=False))
         width, heads, d_head = self.d_model, self.n_heads, self.d_head
         block: dict[str, tuple[int, ...]] = {"attn.W_O": (heads, d_head, width), "attn.b_O": (width,)}
         for letter in "QKV":

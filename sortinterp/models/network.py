@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.transformer_lens import build_module, read_weights
+from sortinterp.models.transformer_lens import is_hooked_transformer as is_hooked_transformer
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
 
 Weights = dict[str, np.ndarray]
-
-
-def is_hooked_transformer(candidate: Any) -> bool:
-    """Whether `candidate` is a `HookedTransformer`, without importing TransformerLens to find out."""
-    library = sys.modules.get("transformer_lens")
-    return library is not None and isinstance(candidate, library.HookedTransformer)
 
 
 def initial_weights(architecture: Architecture, normals: Callable[[tuple[int, ...]], np.ndarray]) -> Weights:
@@ -81,9 +76,7 @@ class Network:
     @property
     def module(self) -> HookedTransformer:
         if self._module is None:
-            from sortinterp.models.transformer_lens import build_module
-
-            self._module, self._weights = build_module(self._architecture, self._weights), {}
+            self._module, self._weights = build_module(self._architecture.config_fields(), self._weights), {}
         return self._module
 
     @property
@@ -94,11 +87,7 @@ class Network:
         """A copy of the current parameters, under TransformerLens's names."""
         if self._module is None:
             return {name: array.copy() for name, array in self._weights.items()}
-        parameters = {name: tensor.detach().cpu() for name, tensor in self._module.named_parameters()}
-        return {
-            name: (tensor.float() if tensor.element_size() < 4 else tensor).numpy().copy()
-            for name, tensor in parameters.items()
-        }
+        return read_weights(self._module)
 
     def alteration(self) -> str | None:
         """What makes the model compute anything other than its weights say: a hook or a replaced part."""

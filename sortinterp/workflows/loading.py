@@ -1,19 +1,14 @@
 """Opening a model of any kind, from a file or by the name that it ships under."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
 from sortinterp import checks
 from sortinterp.files import PathLike, as_path
-from sortinterp.models.storage import SUFFIX, damage_reported, read_model_file
+from sortinterp.models.loading import open_model
+from sortinterp.models.storage import SUFFIX
+from sortinterp.rasp.compiled import CompiledModel
 from sortinterp.workflows.catalogue import pretrained_files
-
-_KINDS = {
-    "agent": ("sortinterp.models.agent", "Agent"),
-    "sorter": ("sortinterp.models.sorter", "Sorter"),
-    "compiled": ("sortinterp.rasp.compiled", "CompiledModel"),
-}
 
 
 def load(source: PathLike) -> Any:
@@ -26,15 +21,7 @@ def load(source: PathLike) -> Any:
         >>> si.load(si.reference_agent(length=4).save("agent.safetensors"))
         Agent(length=4, d_model=5)
     """
-    file = _located(source)
-    content = read_model_file(file)
-    kind = str(content.header.get("kind"))
-    if kind not in _KINDS:
-        raise ValueError(f"{file} holds a kind of model, {kind!r}, that this version lacks. Upgrade sortinterp.")
-    module, name = _KINDS[kind]
-    model_class = getattr(importlib.import_module(module), name)
-    with damage_reported(file):
-        return model_class.from_file(content)
+    return open_model(_located(source), [CompiledModel])
 
 
 def _located(source: PathLike) -> Path:

@@ -1,0 +1,20 @@
+"""Opening the file of an agent or a sorter."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sortinterp.files import PathLike
+from sortinterp.models.agent import Agent
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.sorter import Sorter
+from sortinterp.models.storage import damage_reported, read_model_file
+
+
+def open_model(path: PathLike, more_kinds: Iterable[type[AdaptedModel]] = ()) -> Any:
+    """The agent or sorter in a file, or the model of one of `more_kinds`."""
+    content = read_model_file(path)
+    kinds = {each.kind: each for each in (Agent, Sorter, *more_kinds)}
+    if (kind := str(content.header.get("kind"))) not in kinds:
+        raise ValueError(f"{path} holds a kind of model, {kind!r}, that this version lacks. Upgrade sortinterp.")
+    with damage_reported(path):
+        return kinds[kind].from_file(content)
