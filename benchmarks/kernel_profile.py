@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.kernel import adam, attention, folding, loss, networks, products, rollout, tabulated
-from sortinterp.training.ppo.kernel.buffers import BLOCK
+from sortinterp.training.ppo.kernel.memory import BLOCK
 from sortinterp.training.ppo.kernel.elementary import shuffle
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.kernel.loop import unpack

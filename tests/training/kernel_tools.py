@@ -6,7 +6,7 @@ import numpy as np
 
 from sortinterp.models.configs import agent_architecture, critic_architecture
 from sortinterp.training.ppo.engines import Checkpoint
-from sortinterp.training.ppo.kernel.buffers import ACTION
+from sortinterp.training.ppo.kernel.memory import ACTION
 from sortinterp.training.ppo.runs import plan_run
 from sortinterp.training.ppo.streams import Purpose, random_bits, stream_key
 from tests.helpers import random_network

@@ -11,7 +11,7 @@ from scipy import stats
 
 from sortinterp.tasks.permutations import lexicographic_index, swapped
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel.buffers import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
+from sortinterp.training.ppo.kernel.memory import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, assert_same_weights

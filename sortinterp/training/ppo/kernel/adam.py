@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sortinterp.training.ppo.kernel.buffers import Adam, Net, Workspace
+from sortinterp.training.ppo.kernel.memory import Adam, Net, Workspace
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
-from sortinterp.training.ppo.kernel.folding import gradient_factors
+from sortinterp.training.ppo.kernel.one_layer import gradient_factors
 from sortinterp.training.ppo.kernel.products import dot, multiply, multiply_transposed
 from sortinterp.training.ppo.kernel.simd import LANES, Vector, fma, load, sqrt, store
 from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON

@@ -6,7 +6,7 @@ It serves any length, any number of heads and any sharpness. `tabulated.py` is f
 import numpy as np
 from jaxtyping import Integer
 
-from sortinterp.training.ppo.kernel.buffers import VALUE, Block, Net, Rollout
+from sortinterp.training.ppo.kernel.memory import VALUE, Block, Net, Rollout
 from sortinterp.training.ppo.kernel.compiling import compiled
 from sortinterp.training.ppo.kernel.elementary import exp
 from sortinterp.training.ppo.kernel.products import multiply, multiply_transposed

@@ -12,7 +12,7 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
 from sortinterp.training.ppo.kernel import tabulated
-from sortinterp.training.ppo.kernel.buffers import (
+from sortinterp.training.ppo.kernel.memory import (
     BLOCK,
     WEIGHT,
     Adam,

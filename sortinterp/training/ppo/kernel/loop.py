@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, UInt64
 
 from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel import adam, loss, networks
-from sortinterp.training.ppo.kernel.buffers import BLOCK, Workspace
+from sortinterp.training.ppo.kernel.memory import BLOCK, Workspace
 from sortinterp.training.ppo.kernel.compiling import entry_point
 from sortinterp.training.ppo.kernel.elementary import random_bits, shuffle
 from sortinterp.training.ppo.kernel.rollout import collect, estimate_advantages

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Integer
 
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel.buffers import (
+from sortinterp.training.ppo.kernel.memory import (
     ACTION,
     ADVANTAGE,
     LOG_PROBABILITY,

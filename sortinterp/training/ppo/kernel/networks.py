@@ -4,9 +4,9 @@ import numpy as np
 from jaxtyping import Integer
 
 from sortinterp.training.ppo.kernel import attention, tabulated
-from sortinterp.training.ppo.kernel.buffers import LOGITS, VALUE, Block, Workspace
+from sortinterp.training.ppo.kernel.memory import LOGITS, VALUE, Block, Workspace
 from sortinterp.training.ppo.kernel.compiling import expanded
-from sortinterp.training.ppo.kernel.folding import fold, unfold
+from sortinterp.training.ppo.kernel.one_layer import fold, unfold
 
 Rows = Integer[np.ndarray, " sample"]
 

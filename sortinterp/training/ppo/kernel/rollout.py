@@ -6,7 +6,7 @@ from jaxtyping import Float, Integer
 from sortinterp.tasks.swap import SORTED_REWARD, STEP_REWARD
 from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel import networks, tabulated
-from sortinterp.training.ppo.kernel.buffers import (
+from sortinterp.training.ppo.kernel.memory import (
     ACTION,
     ADVANTAGE,
     GOES_ON,

@@ -10,7 +10,7 @@ token, so that position has one cell for each.
 import numpy as np
 from jaxtyping import Float, Integer
 
-from sortinterp.training.ppo.kernel.buffers import (
+from sortinterp.training.ppo.kernel.memory import (
     ACTOR_TOTAL,
     CRITIC_TOTAL,
     LOGITS,

@@ -6,7 +6,7 @@ which a query, or an output, reads the residual stream. So one product with the 
 
 import numpy as np
 
-from sortinterp.training.ppo.kernel.buffers import K, Net, Q, V
+from sortinterp.training.ppo.kernel.memory import K, Net, Q, V
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
 from sortinterp.training.ppo.kernel.products import (
     Matrix,
