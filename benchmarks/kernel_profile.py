@@ -18,13 +18,13 @@ from numba.extending import intrinsic
 
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint
-from sortinterp.training.ppo.kernel import adam, attention, folding, loss, networks, products, rollout, tabulated
-from sortinterp.training.ppo.kernel.memory import BLOCK
-from sortinterp.training.ppo.kernel.elementary import shuffle
+from sortinterp.training.ppo.kernel import adam, attention, loop, one_layer, products, rollout, tabulated
+from sortinterp.training.ppo.kernel.compiling import pack
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.kernel.loop import unpack
+from sortinterp.training.ppo.kernel.memory import BLOCK
+from sortinterp.training.ppo.kernel.rollout import shuffle
 from sortinterp.training.ppo.kernel.simd import flush_denormals
-from sortinterp.training.ppo.kernel.structs import pack
 from sortinterp.training.ppo.runs import plan_run
 
 STAGES = ["rollout", "shuffle", "forward", "loss", "backward", "untabulate", "unfold", "Adam", "fold", "tabulate"]
@@ -52,36 +52,36 @@ def timed_updates(words, spent, measures):
     """The kernel's loop at the default settings, with the clock read between its stages."""
     work, was_flushing = unpack(words), flush_denormals(True)
     order, block = work.rollout.order, work.learning
-    use_cells = networks.refold(work)
+    use_cells = one_layer.refold(work)
     for update in range(len(spent)):
         row, now = spent[update], ticks()
         rollout.collect(work, use_cells, 1024 * update, measures)
-        rollout.estimate_advantages(work.rollout.facts, work.settings)
+        rollout.estimate_advantages(work.rollout.records, work.settings)
         now = lap(row, ROLLOUT, now)
         for step in range(16 * update, 16 * update + 16):
             first = step % 4 * 256
             if first == 0:
                 shuffle(order, np.int64(1024), np.uint64(step))
-            loss.gather(work.rollout.facts, order[first:], np.int64(256), work.rollout.minibatch)
+            loop.gather(work.rollout.records, order[first:], np.int64(256), work.rollout.minibatch)
             now = lap(row, SHUFFLE, now)
             for start in range(0, 256, BLOCK):
-                networks.forward(work, use_cells, order[first + start :], block)
+                one_layer.forward(work, use_cells, order[first + start :], block)
                 now = lap(row, FORWARD, now)
-                loss.policy_loss(work, start, measures)
-                loss.value_loss(work, start, measures)
+                loop.policy_loss(work, start, measures)
+                loop.value_loss(work, start, measures)
                 now = lap(row, LOSS, now)
-                networks.backward(work, use_cells, order[first + start :], block)
+                one_layer.backward(work, use_cells, order[first + start :], block)
                 now = lap(row, BACKWARD, now)
             if use_cells:
-                tabulated.untabulate(work.cells, work.actor.table_slopes, work.critic.table_slopes)
+                tabulated.untabulate(work.cells, work.actor.table_grads, work.critic.table_grads)
             now = lap(row, UNTABULATE, now)
-            folding.unfold(work.actor)
-            folding.unfold(work.critic)
+            one_layer.unfold(work.actor)
+            one_layer.unfold(work.critic)
             now = lap(row, UNFOLD, now)
             adam.step(work, step + 10_000, 2.5e-4)
             now = lap(row, ADAM, now)
-            folding.fold(work.actor)
-            folding.fold(work.critic)
+            one_layer.fold(work.actor)
+            one_layer.fold(work.critic)
             now = lap(row, FOLD, now)
             use_cells = tabulated.tabulate(work.actor.tables, work.critic.tables, work.cells)
             now = lap(row, TABULATE, now)
@@ -129,8 +129,8 @@ def vector_shares():
     """Count the packed and the scalar arithmetic instructions in the x86 assembly of the hot functions."""
     print(f"\n{'function':<32}{'packed':>8}{'scalar':>8}")
     hot = [products.multiply_strided, products.multiply_transposed, tabulated.forward, tabulated.backward]
-    hot += [tabulated.tabulate, tabulated.untabulate, attention.forward, loss.policy_loss, loss.value_loss]
-    hot += [adam.move]
+    hot += [tabulated.tabulate, tabulated.untabulate, attention.forward, loop.policy_loss, loop.value_loss]
+    hot += [adam.step_weights]
     for function in hot:
         assembly = "".join(function.inspect_asm().values())
         kinds = re.findall(r"\bv?(?:add|sub|mul|div|sqrt|fn?m(?:add|sub)\d+)([ps])s\b", assembly)

@@ -28,7 +28,7 @@ def played_by(engine, run):
     """The rollout of the kernel's last update."""
     steps, envs = run.settings.num_steps, run.settings.num_envs
     states = engine.rollout.tokens.reshape(steps + 1, envs, -1).astype(np.int64)
-    return Played(states, engine.rollout.facts[: steps * envs, ACTION].reshape(steps, envs).astype(np.int64))
+    return Played(states, engine.rollout.records[: steps * envs, ACTION].reshape(steps, envs).astype(np.int64))
 
 
 def kernel_orders(run, steps_done):

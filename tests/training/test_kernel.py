@@ -11,8 +11,8 @@ from scipy import stats
 
 from sortinterp.tasks.permutations import lexicographic_index, swapped
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel.memory import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
 from sortinterp.training.ppo.kernel.engine import KernelEngine
+from sortinterp.training.ppo.kernel.memory import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, assert_same_weights
 
@@ -41,11 +41,11 @@ def test_outputs_and_gradients_match_autograd(length, variant):
     run, start = random_start(length, **variant, **ONE_MINIBATCH)
     engine, judge = KernelEngine(run, start), PlainPPO(run, start)
     engine.advance(np.zeros(1))
-    played, facts = played_by(engine, run), engine.rollout.facts[: run.settings.batch_size]
+    played, records = played_by(engine, run), engine.rollout.records[: run.settings.batch_size]
 
     _, _, log_probabilities, values, advantages = PlainPPO(run, start).samples(played)
     for column, expected in {LOG_PROBABILITY: log_probabilities, OLD_VALUE: values, ADVANTAGE: advantages}.items():
-        assert relative_error(facts[:, column], expected.numpy()) < 1e-5
+        assert relative_error(records[:, column], expected.numpy()) < 1e-5
     # After one unclipped step, Adam's first moment is a tenth of the gradient.
     for ours, theirs in zip(engine.named(10 * engine.adam.first_moments), judge.gradient(played), strict=True):
         flat = [np.concatenate([each[name].ravel() for name in ours]) for each in (ours, theirs)]
@@ -82,7 +82,7 @@ def test_stepping_matches_the_gymnasium_environment(length, reward):
     run, start = random_start(length, reward=reward, max_episode_steps=9, num_envs=4, gamma=0)
     engine = KernelEngine(run, start)
     measures = dict(zip(MEASURES, engine.advance(np.zeros(1))[0, 0], strict=True))
-    played, facts = played_by(engine, run), engine.rollout.facts.reshape(129, 4, -1)
+    played, records = played_by(engine, run), engine.rollout.records.reshape(129, 4, -1)
     env = gymnasium.make("sortinterp/AdjacentSwap-v0", length=length, reward=reward, max_episode_steps=9)
     env, finished = gymnasium.wrappers.RecordEpisodeStatistics(env), []
     for column in range(4):
@@ -90,8 +90,8 @@ def test_stepping_matches_the_gymnasium_environment(length, reward):
         for step in range(128):
             assert state.tolist() == played.states[step, column].tolist()
             state, earned, terminated, truncated, info = env.step(played.actions[step, column])
-            assert facts[step, column, REWARD] == pytest.approx(earned)
-            assert facts[step, column, GOES_ON] == (not (terminated or truncated))
+            assert records[step, column, REWARD] == pytest.approx(earned)
+            assert records[step, column, GOES_ON] == (not (terminated or truncated))
             if terminated or truncated:
                 finished.append([info["episode"]["r"], info["episode"]["l"], 1, terminated])
                 state, _ = env.reset(options={"start": played.states[step + 1, column]})  # refuses a sorted start
@@ -105,17 +105,17 @@ def test_a_truncated_step_bootstraps_and_nothing_flows_across_the_reset():
     start.weights[1]["unembed.b_U"][...] = 0.5
     engine = KernelEngine(run, start)
     engine.advance(np.zeros(1))
-    facts = engine.rollout.facts.reshape(7, 8, -1)
-    np.testing.assert_allclose(facts[[2, 5], :, TARGET], 0.494, rtol=1e-6)
-    np.testing.assert_allclose(facts[[2, 5], :, ADVANTAGE], -0.006, rtol=1e-4)
-    np.testing.assert_allclose(facts[[1, 4], :, ADVANTAGE], -0.006 * (1 + 0.99 * 0.95), rtol=1e-4)
+    records = engine.rollout.records.reshape(7, 8, -1)
+    np.testing.assert_allclose(records[[2, 5], :, TARGET], 0.494, rtol=1e-6)
+    np.testing.assert_allclose(records[[2, 5], :, ADVANTAGE], -0.006, rtol=1e-4)
+    np.testing.assert_allclose(records[[1, 4], :, ADVANTAGE], -0.006 * (1 + 0.99 * 0.95), rtol=1e-4)
 
 
 def test_no_stored_transition_leads_from_a_final_state_to_a_fresh_one():
     run, start = random_start(3)
     engine = KernelEngine(run, start)
     engine.advance(np.zeros(1))
-    played, goes_on = played_by(engine, run), engine.rollout.facts[:1024, GOES_ON] == 1
+    played, goes_on = played_by(engine, run), engine.rollout.records[:1024, GOES_ON] == 1
     states = played.states.reshape(-1, 3)
     assert not (states == [0, 1, 2]).all(axis=1).any()
     assert 50 < (~goes_on).sum() < 1000

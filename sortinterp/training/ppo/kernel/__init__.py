@@ -1,1 +1,1 @@
-"""The CPU engine: a whole PPO update on folded tables, compiled by numba. `loop.py` is the place to start."""
+"""The CPU engine: whole PPO updates on folded tables, compiled by Numba. Start at `loop.py` and `memory.py`."""

@@ -3,6 +3,9 @@
 The gradient of a head's matrix is `left.T @ right` for two thin factors that `unfold` leaves behind. It is never
 written out whole: its norm follows from the factors, and a panel of rows at a time is formed in the first-level cache
 as Adam reaches it. So a step makes one pass over the large arrays.
+
+That is why the kernel has an Adam of its own: the optimiser is half of a wide agent's time even so
+(`benchmarks/kernel_profile.py`). The tests hold it to `torch.optim.Adam`.
 """
 
 from typing import NamedTuple
@@ -10,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sortinterp.training.ppo.kernel.memory import Adam, Net, Workspace
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.memory import Adam, Network, Workspace
 from sortinterp.training.ppo.kernel.one_layer import gradient_factors
 from sortinterp.training.ppo.kernel.products import dot, multiply, multiply_transposed
 from sortinterp.training.ppo.kernel.simd import LANES, Vector, fma, load, sqrt, store
@@ -20,7 +23,7 @@ from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSI
 _BETA_1, _BETA_2 = ADAM_BETAS
 
 
-class _Constants(NamedTuple):
+class StepConstants(NamedTuple):
     """With the clip and both bias corrections in these, a weight costs one root and half a division."""
 
     first_share: np.float32
@@ -35,19 +38,19 @@ def step(work: Workspace, number: int, learning_rate: float) -> bool:
     norm = np.sqrt(_squared_norm(work.actor, work.grams) + _squared_norm(work.critic, work.grams))
     clip = min(1.0, work.settings.max_grad_norm / (norm + CLIP_EPSILON))
     correction = np.sqrt(1 - _BETA_2 ** np.float64(number))
-    constants = _Constants(
+    constants = StepConstants(
         np.float32(clip * (1 - _BETA_1)),
         np.float32(clip * clip * (1 - _BETA_2)),
         np.float32(ADAM_EPSILON * correction),
         np.float32(-learning_rate * correction / (1 - _BETA_1 ** np.float64(number))),
     )
-    _step_net(work.actor, work, constants)
-    _step_net(work.critic, work, constants)
+    _step_network(work.actor, work, constants)
+    _step_network(work.critic, work, constants)
     return np.isfinite(norm)
 
 
 @compiled
-def _squared_norm(net: Net, grams: Float[np.ndarray, "2 rank rank"]) -> float:
+def _squared_norm(net: Network, grams: Float[np.ndarray, "2 rank rank"]) -> float:
     """|left.T @ right|^2 is the sum of the elementwise product of the factors' Gram matrices."""
     square = np.float64(dot(net.thin_gradient, net.thin_gradient))
     for matrix in range(4 * len(net.weights.w_o)):
@@ -63,8 +66,8 @@ def _squared_norm(net: Net, grams: Float[np.ndarray, "2 rank rank"]) -> float:
 
 
 @compiled
-def _step_net(net: Net, work: Workspace, constants: _Constants) -> None:
-    move(work.adam, constants, net.start, net.thin_gradient)
+def _step_network(net: Network, work: Workspace, constants: StepConstants) -> None:
+    step_weights(work.adam, constants, net.start, net.thin_gradient)
     start = net.start + len(net.thin_gradient)
     for matrix in range(4 * len(net.weights.w_o)):
         left, right = gradient_factors(net, matrix)
@@ -72,12 +75,12 @@ def _step_net(net: Net, work: Workspace, constants: _Constants) -> None:
         for top in range(0, left.shape[1], len(panel)):
             rows = panel[: left.shape[1] - top]
             multiply(rows, left.T[top:], right, False)
-            move(work.adam, constants, start, work.panel[: rows.size])
+            step_weights(work.adam, constants, start, work.panel[: rows.size])
             start += rows.size
 
 
 @compiled
-def move(adam: Adam, constants: _Constants, start: int, gradient: Float[np.ndarray, " size"]) -> None:
+def step_weights(adam: Adam, constants: StepConstants, start: int, gradient: Float[np.ndarray, " size"]) -> None:
     """Step the weights from `start` on. Two vectors share a division, since the divider is the bottleneck."""
     for at in range(0, len(gradient), 2 * LANES):
         first, second = start + at, start + at + LANES
@@ -89,9 +92,9 @@ def move(adam: Adam, constants: _Constants, start: int, gradient: Float[np.ndarr
 
 
 @inlined
-def _moments(adam: Adam, constants: _Constants, at: int, slope: Vector) -> tuple[Vector, Vector]:
-    mean = fma(load(adam.first_moments, at), _BETA_1, slope * constants.first_share)
-    square = fma(load(adam.second_moments, at), _BETA_2, slope * slope * constants.second_share)
+def _moments(adam: Adam, constants: StepConstants, at: int, grad: Vector) -> tuple[Vector, Vector]:
+    mean = fma(load(adam.first_moments, at), _BETA_1, grad * constants.first_share)
+    square = fma(load(adam.second_moments, at), _BETA_2, grad * grad * constants.second_share)
     store(adam.first_moments, at, mean)
     store(adam.second_moments, at, square)
     return mean, sqrt(square) + constants.epsilon

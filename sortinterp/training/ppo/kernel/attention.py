@@ -6,17 +6,16 @@ It serves any length, any number of heads and any sharpness. `tabulated.py` is f
 import numpy as np
 from jaxtyping import Integer
 
-from sortinterp.training.ppo.kernel.memory import VALUE, Block, Net, Rollout
 from sortinterp.training.ppo.kernel.compiling import compiled
-from sortinterp.training.ppo.kernel.elementary import exp
+from sortinterp.training.ppo.kernel.memory import VALUE, Block, Network, Rollout
 from sortinterp.training.ppo.kernel.products import multiply, multiply_transposed
-from sortinterp.training.ppo.kernel.simd import LANES, fma, load, maximum, splat, store
+from sortinterp.training.ppo.kernel.simd import LANES, exp, fma, load, maximum, splat, store
 
 Rows = Integer[np.ndarray, " sample"]
 
 
 @compiled
-def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
+def forward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
     """Write the outputs for the states `rows` from `lane` on, and keep the attention to each token and position."""
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
     outputs = block.outputs[lane : lane + len(tables.direct)]
@@ -52,22 +51,22 @@ def forward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64
 
 
 @compiled
-def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
-    """Add to `net.table_slopes` the gradient that the block's slopes from `lane` on give."""
+def backward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.int64) -> None:
+    """Add to `net.table_grads` the gradient that the block's grads from `lane` on give."""
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
-    table_slopes, pattern_slopes = net.table_slopes, block.pattern_slopes
-    slopes = block.slopes[lane : lane + len(tables.direct)]
-    length, samples = states.shape[1], slopes.shape[1]
+    table_grads, pattern_grads = net.table_grads, block.pattern_grads
+    grads = block.grads[lane : lane + len(tables.direct)]
+    length, samples = states.shape[1], grads.shape[1]
     for sample in range(samples):
         last = states[rows[sample], length - 1]
-        for output in range(len(slopes)):
-            table_slopes.direct[output, last] += slopes[output, sample]
+        for output in range(len(grads)):
+            table_grads.direct[output, last] += grads[output, sample]
 
-    by_token, by_position = pattern_slopes[:length], pattern_slopes[length : 2 * length]
+    by_token, by_position = pattern_grads[:length], pattern_grads[length : 2 * length]
     for head in range(len(patterns)):
         pattern = patterns[head][length : 2 * length]
-        multiply_transposed(table_slopes.ov[head], slopes, patterns[head], True)
-        multiply(pattern_slopes[: 2 * length], tables.ov[head].T, slopes, False)
+        multiply_transposed(table_grads.ov[head], grads, patterns[head], True)
+        multiply(pattern_grads[: 2 * length], tables.ov[head].T, grads, False)
         for sample in range(samples):
             tokens = states[rows[sample]]
             for position in range(length):
@@ -84,8 +83,8 @@ def backward(net: Net, rollout: Rollout, rows: Rows, block: Block, lane: np.int6
                 )
         for sample in range(samples):
             tokens = states[rows[sample]]
-            score_slopes = table_slopes.qk[head, tokens[length - 1]]
+            score_grads = table_grads.qk[head, tokens[length - 1]]
             for position in range(length):
-                slope = by_position[position, sample]
-                score_slopes[tokens[position]] += slope
-                score_slopes[np.uint64(length + position)] += slope
+                grad = by_position[position, sample]
+                score_grads[tokens[position]] += grad
+                score_grads[np.uint64(length + position)] += grad

@@ -12,6 +12,8 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
 from sortinterp.training.ppo.kernel import tabulated
+from sortinterp.training.ppo.kernel.compiling import SOURCE_STAMP, pack
+from sortinterp.training.ppo.kernel.loop import run_updates
 from sortinterp.training.ppo.kernel.memory import (
     BLOCK,
     WEIGHT,
@@ -20,7 +22,7 @@ from sortinterp.training.ppo.kernel.memory import (
     Cells,
     Environments,
     Folding,
-    Net,
+    Network,
     Parameters,
     Rollout,
     Settings,
@@ -29,10 +31,7 @@ from sortinterp.training.ppo.kernel.memory import (
     panels,
     zeros,
 )
-from sortinterp.training.ppo.kernel.compiling import SOURCE_STAMP
-from sortinterp.training.ppo.kernel.loop import run_updates
 from sortinterp.training.ppo.kernel.simd import LANES
-from sortinterp.training.ppo.kernel.structs import pack
 from sortinterp.training.ppo.runs import AgentRun
 from sortinterp.training.ppo.streams import Purpose, stream_key
 
@@ -83,18 +82,18 @@ class KernelEngine:
         actor, critic = (self._parameters(flat, role).named(shape) for role, shape in enumerate(self._shapes))
         return actor, critic
 
-    def _net(self, role: int) -> Net:
+    def _net(self, role: int) -> Network:
         shape = self._shapes[role]
         *_, thin, _, size = Parameters.starts(shape)
-        gradient, folding, slopes = zeros(size), Folding.allocate(shape), Folding.allocate(shape)
-        return Net(
+        gradient, folding, grads = zeros(size), Folding.allocate(shape), Folding.allocate(shape)
+        return Network(
             weights=self._parameters(self.adam.weights, role),
             gradient=Parameters.inside(gradient, shape),
             thin_gradient=gradient[:thin],
             folding=folding,
-            slopes=slopes,
+            grads=grads,
             tables=folding.tables(),
-            table_slopes=slopes.tables(),
+            table_grads=grads.tables(),
             scale=np.float32(shape.d_head**-0.5),
             start=self._starts[role],
         )

@@ -1,6 +1,16 @@
-"""The kernel's memory: named groups of arrays, allocated once for an agent.
+"""The kernel's memory: every array that it reads or writes, allocated once for an agent.
 
-Sizes are padded with zeros to whole vectors. A padded weight has no gradient, so it stays zero.
+    Workspace
+      adam              the weights and Adam's two moments: three flat arrays, the actor's part and then the critic's
+      actor, critic     a `Network` each: views of its part of the weights, its folded tables, and their gradients
+      cells             both networks' tables multiplied out, for `tabulated.py`
+      acting, learning  a `Block` each: the outputs of one step's samples, or of `BLOCK` samples of a minibatch
+      rollout           an update's samples: row `step * num_envs + env` has its tokens and a record of eight floats
+      envs, settings    the episodes in progress, and the run's numbers
+
+Arrays are C-ordered, and floats are float32. A *source* is a token or a position: the tokens come first, then the
+positions, then b_O. Widths, sources and samples are padded with zeros to whole vectors. A padded weight has no
+gradient, so it stays zero, and a padded sample has the weight 0 in the loss.
 """
 
 from __future__ import annotations
@@ -23,7 +33,7 @@ ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
 
 Q, K, V = range(3)
 
-# The columns of `Rollout.facts`.
+# The columns of `Rollout.records`.
 ACTION, LOG_PROBABILITY, OLD_VALUE, ADVANTAGE, TARGET, REWARD, GOES_ON, WEIGHT = range(8)
 
 
@@ -119,16 +129,16 @@ class Folding(NamedTuple):
         return Tables(qk.reshape(heads, length, -1), ov.reshape(heads, outputs, -1), direct)
 
 
-class Net(NamedTuple):
+class Network(NamedTuple):
     """The actor or the critic."""
 
     weights: Parameters
     gradient: Parameters  # of the thin parameters only; see `adam.py` for the matrices
     thin_gradient: Float[np.ndarray, " size"]  # the same, flat
     folding: Folding
-    slopes: Folding
+    grads: Folding
     tables: Tables
-    table_slopes: Tables
+    table_grads: Tables
     scale: np.float32  # 1 / sqrt(d_head)
     start: int  # of its weights in `Adam.weights`
 
@@ -137,9 +147,9 @@ class Block(NamedTuple):
     """Room for a block of samples, which lie along the last axis."""
 
     outputs: Float[np.ndarray, "lane sample"]
-    slopes: Float[np.ndarray, "lane sample"]
+    grads: Float[np.ndarray, "lane sample"]
     patterns: Float[np.ndarray, "net head source sample"]  # attention to each token, then to each position
-    pattern_slopes: Float[np.ndarray, "source sample"]
+    pattern_grads: Float[np.ndarray, "source sample"]
 
     @classmethod
     def allocate(cls, shape: Architecture, samples: int) -> Block:
@@ -152,11 +162,11 @@ class Cells(NamedTuple):
     """The tabulated form of both networks; see `tabulated.py`. It is empty where that form is not used."""
 
     terms: Float[np.ndarray, "vector cell lane"]
-    term_slopes: Float[np.ndarray, "vector cell lane"]
+    term_grads: Float[np.ndarray, "vector cell lane"]
     factors: Float[np.ndarray, "net length source"]  # exp of the QK tables
     outputs: Float[np.ndarray, "source_or_last lane"]  # the OV tables, then the direct tables
-    output_slopes: Float[np.ndarray, "source_or_last lane"]
-    score_slopes: Float[np.ndarray, "source lane"]
+    output_grads: Float[np.ndarray, "source_or_last lane"]
+    score_grads: Float[np.ndarray, "source lane"]
 
     @classmethod
     def allocate(cls, length: int) -> Cells:
@@ -171,9 +181,9 @@ class Rollout(NamedTuple):
 
     tokens: UInt8[np.ndarray, "sample length"]
     cells: UInt32[np.ndarray, "sample length"]  # where each position's token is in `Cells.terms`
-    facts: Float[np.ndarray, "sample fact"]
+    records: Float[np.ndarray, "sample field"]
     order: UInt32[np.ndarray, " sample"]  # the samples in the order of this epoch's minibatches
-    minibatch: Float[np.ndarray, "fact sample"]
+    minibatch: Float[np.ndarray, "field sample"]
 
 
 class Environments(NamedTuple):
@@ -216,8 +226,8 @@ class Settings(NamedTuple):
 class Workspace(NamedTuple):
     """Everything that the kernel reads and writes."""
 
-    actor: Net
-    critic: Net
+    actor: Network
+    critic: Network
     cells: Cells
     rollout: Rollout
     envs: Environments

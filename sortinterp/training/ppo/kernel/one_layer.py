@@ -1,13 +1,18 @@
-"""From a network's weights to its tables, and from the tables' gradient back to the weights.
+"""One-layer networks: from weights to tables, samples through the tables, and the gradient back to the weights.
 
 Every table entry is the dot product of a source (a token or position embedding) with a reader: the direction in
 which a query, or an output, reads the residual stream. So one product with the sources gives all three tables.
+
+This is `models.folding` again, in float32 and with its derivative, since it runs after every minibatch: in about
+2 microseconds at the default size, which is the cost of one call into NumPy.
 """
 
 import numpy as np
+from jaxtyping import Integer
 
-from sortinterp.training.ppo.kernel.memory import K, Net, Q, V
-from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel import attention, tabulated
+from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
+from sortinterp.training.ppo.kernel.memory import LOGITS, VALUE, Block, K, Network, Q, V, Workspace
 from sortinterp.training.ppo.kernel.products import (
     Matrix,
     add_scaled,
@@ -20,9 +25,48 @@ from sortinterp.training.ppo.kernel.products import (
 )
 from sortinterp.training.ppo.kernel.simd import LANES, load, store
 
+Rows = Integer[np.ndarray, " sample"]
+
+
+@expanded
+def refold(work: Workspace) -> bool:
+    """Bring the tables up to date with the weights, and say whether the tabulated pass may be used."""
+    fold(work.actor)
+    fold(work.critic)
+    return tabulated.tabulate(work.actor.tables, work.critic.tables, work.cells)
+
+
+@expanded
+def forward(work: Workspace, use_cells: bool, rows: Rows, block: Block) -> None:
+    """Put the logits and the value of the samples `rows` in `block.outputs`."""
+    if use_cells:
+        tabulated.forward(work.cells, work.rollout, rows, block)
+    else:
+        attention.forward(work.actor, work.rollout, rows, block, np.int64(LOGITS))
+        attention.forward(work.critic, work.rollout, rows, block, np.int64(VALUE))
+
+
+@expanded
+def backward(work: Workspace, use_cells: bool, rows: Rows, block: Block) -> None:
+    """Add the gradient from `block.grads` to that of the cells or of the tables."""
+    if use_cells:
+        tabulated.backward(work.cells, work.rollout, rows, block)
+    else:
+        attention.backward(work.actor, work.rollout, rows, block, np.int64(LOGITS))
+        attention.backward(work.critic, work.rollout, rows, block, np.int64(VALUE))
+
+
+@expanded
+def weight_gradients(work: Workspace, use_cells: bool) -> None:
+    """Turn all that `backward` has added up into the gradient of the real weights."""
+    if use_cells:
+        tabulated.untabulate(work.cells, work.actor.table_grads, work.critic.table_grads)
+    unfold(work.actor)
+    unfold(work.critic)
+
 
 @compiled
-def fold(net: Net) -> None:
+def fold(net: Network) -> None:
     weights, scale, table, readers = net.weights, net.scale, net.folding.table, net.folding.readers
     last, queries, readout = net.folding.last, net.folding.queries, net.folding.readout
     heads, length, outputs = len(queries), len(last), readout.shape[1]
@@ -58,58 +102,58 @@ def fold(net: Net) -> None:
 
 
 @compiled
-def unfold(net: Net) -> None:
-    """The chain rule through `fold`: from `slopes.table`, left cleared, to `gradient` and `gradient_factors`."""
-    weights, folding, scale, slopes, gradient = net.weights, net.folding, net.scale, net.slopes, net.gradient
+def unfold(net: Network) -> None:
+    """The chain rule through `fold`: from `grads.table`, left cleared, to `gradient` and `gradient_factors`."""
+    weights, folding, scale, grads, gradient = net.weights, net.folding, net.scale, net.grads, net.gradient
     heads, length, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
     direct, used = len(folding.table) - outputs, 2 * length + 1
     for output in range(outputs):
-        row, constant = slopes.table[direct + output], np.float32(0)
+        row, constant = grads.table[direct + output], np.float32(0)
         for token in range(length):
             constant += row[token]
         row[2 * length - 1] = row[2 * length] = gradient.b_u[output] = constant
 
-    multiply(slopes.readers, slopes.table, weights.sources[:used], False)
-    multiply(gradient.sources[:used], slopes.table.T, folding.readers, False)
-    clear_rows(slopes.table)
+    multiply(grads.readers, grads.table, weights.sources[:used], False)
+    multiply(gradient.sources[:used], grads.table.T, folding.readers, False)
+    clear_rows(grads.table)
     for output in range(outputs):
-        copy(gradient.w_u[output], slopes.readers[direct + output])
+        copy(gradient.w_u[output], grads.readers[direct + output])
 
     for head in range(heads):
         qk, ov = head * length, heads * length + head * outputs
-        key_slopes, query_slopes = slopes.readers[qk : qk + length], slopes.queries[head]
-        multiply(query_slopes, key_slopes, weights.w_qkv[head, K], False)
+        key_grads, query_grads = grads.readers[qk : qk + length], grads.queries[head]
+        multiply(query_grads, key_grads, weights.w_qkv[head, K], False)
         clear(gradient.b_q[head])
         for token in range(length):
-            for at in range(0, query_slopes.shape[1], LANES):
-                store(query_slopes, (token, at), load(query_slopes, (token, at)) * scale)
-            add_scaled(gradient.b_q[head], 1, query_slopes[token])
-        multiply_transposed(slopes.last, query_slopes, weights.w_qkv[head, Q], head > 0)
+            for at in range(0, query_grads.shape[1], LANES):
+                store(query_grads, (token, at), load(query_grads, (token, at)) * scale)
+            add_scaled(gradient.b_q[head], 1, query_grads[token])
+        multiply_transposed(grads.last, query_grads, weights.w_qkv[head, Q], head > 0)
 
-        value_slopes, readout_slopes = slopes.readers[ov : ov + outputs], slopes.readout[head]
-        multiply(readout_slopes, value_slopes, weights.w_qkv[head, V], False)
+        value_grads, readout_grads = grads.readers[ov : ov + outputs], grads.readout[head]
+        multiply(readout_grads, value_grads, weights.w_qkv[head, V], False)
         clear(gradient.b_v[head])
         for output in range(outputs):
-            add_scaled(readout_slopes[output], gradient.b_u[output], weights.b_v[head])
+            add_scaled(readout_grads[output], gradient.b_u[output], weights.b_v[head])
             add_scaled(gradient.b_v[head], gradient.b_u[output], folding.readout[head, output])
-        multiply(gradient.w_u, readout_slopes, weights.w_o[head], True)
+        multiply(gradient.w_u, readout_grads, weights.w_o[head], True)
 
     for token in range(length):
-        add_scaled(gradient.sources[token], 1, slopes.last[token])
-        add_scaled(gradient.sources[2 * length - 1], 1, slopes.last[token])
+        add_scaled(gradient.sources[token], 1, grads.last[token])
+        add_scaled(gradient.sources[2 * length - 1], 1, grads.last[token])
 
 
 @inlined
-def gradient_factors(net: Net, matrix: int) -> tuple[Matrix, Matrix]:
+def gradient_factors(net: Network, matrix: int) -> tuple[Matrix, Matrix]:
     """After `unfold`, the gradient of a matrix is `left.T @ right`. Matrices count as they lie in memory."""
-    folding, slopes = net.folding, net.slopes
+    folding, grads = net.folding, net.grads
     heads, length, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
     if matrix >= 3 * heads:  # W_O; the last readers are W_U as it was before the step
-        return slopes.readout[matrix - 3 * heads], folding.readers[len(folding.readers) - outputs :]
+        return grads.readout[matrix - 3 * heads], folding.readers[len(folding.readers) - outputs :]
     head, letter = matrix // 3, matrix % 3
     if letter == Q:
-        return folding.last, slopes.queries[head]
+        return folding.last, grads.queries[head]
     if letter == K:
-        return slopes.readers[head * length : (head + 1) * length], folding.queries[head]
+        return grads.readers[head * length : (head + 1) * length], folding.queries[head]
     first = heads * length + head * outputs
-    return slopes.readers[first : first + outputs], folding.readout[head]
+    return grads.readers[first : first + outputs], folding.readout[head]

@@ -1,4 +1,4 @@
-"""Vectors of float32 as a numba type, so that the hot loops are vectorised by construction.
+"""Vectors of float32 as a Numba type, with exp and log, so that the hot loops always vectorise.
 
 A `Vector` is an LLVM vector, which LLVM maps to whatever registers the processor has. The number of lanes does not
 depend on the processor, so neither does the order of any sum. Arithmetic and comparisons work as on NumPy arrays,
@@ -6,6 +6,7 @@ and a scalar operand is broadcast. Nothing here checks bounds.
 """
 
 # mypy: ignore-errors
+import math
 import operator
 import platform
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from sortinterp.training.ppo.kernel.compiling import inlined
 
 LANES = 8
 WIDE = 16  # two registers, for long chains of dependent operations: one half runs while the other waits
@@ -272,3 +275,33 @@ def flush_denormals(_, flush):
         return builder.icmp_unsigned("!=", builder.and_(old, _INT(flags)), _INT(0))
 
     return types.boolean(types.boolean), lower
+
+
+_LN2 = math.log(2)
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_ROUNDER = 1.5 * 2**23 + 127  # adding this rounds to a whole number, and leaves a biased exponent in the low bits
+_ROOT_HALF_BITS, _ONE_BITS, _TWO_TO_23_BITS = 0x3F3504F3, 0x3F800000, 0x4B000000
+_RECENTRE = _ONE_BITS - _ROOT_HALF_BITS
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """exp(x) = 2^k exp(r), with |r| <= ln(2) / 2 and a Taylor series for exp(r). It is 0 below -88."""
+    x = minimum(88.0, maximum(-88.0, x))
+    rounded = fma(x, 1 / _LN2, _ROUNDER)
+    k = rounded - _ROUNDER
+    r = fma(k, _LN2_HIGH - _LN2, fma(k, -_LN2_HIGH, x))
+    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
+    return fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0) * bits_left(rounded, 23)
+
+
+@inlined
+def log(x: Vector) -> Vector:
+    """log(x) = k ln(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^k m and m is within a factor sqrt(2) of 1."""
+    shifted = bits_plus(x, _RECENTRE)
+    k = bits_plus(bits_right(shifted, 23), _TWO_TO_23_BITS) - (2.0**23 + 127)
+    m = bits_plus(bits_and(shifted, 0x7FFFFF), _ROOT_HALF_BITS)
+    s = (m - 1.0) / (m + 1.0)
+    square = s * s
+    series = fma(fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)
+    return fma(k, _LN2, s * series)

@@ -10,6 +10,7 @@ token, so that position has one cell for each.
 import numpy as np
 from jaxtyping import Float, Integer
 
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined
 from sortinterp.training.ppo.kernel.memory import (
     ACTOR_TOTAL,
     CRITIC_TOTAL,
@@ -20,12 +21,11 @@ from sortinterp.training.ppo.kernel.memory import (
     Rollout,
     Tables,
 )
-from sortinterp.training.ppo.kernel.compiling import compiled, inlined
-from sortinterp.training.ppo.kernel.elementary import exp
 from sortinterp.training.ppo.kernel.products import clear_rows
 from sortinterp.training.ppo.kernel.simd import (
     LANES,
     Vector,
+    exp,
     fma,
     index_registers,
     load,
@@ -111,7 +111,7 @@ def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
         for action in range(length - 1):
             outputs[2 * length + last, LOGITS + action] = actor.direct[action, last]
 
-    by_token = cells.score_slopes  # free until the backward pass
+    by_token = cells.score_grads  # free until the backward pass
     for vector in range(len(terms)):
         is_critic, lane = _critic_lanes(vector), vector * LANES
         for last in range(length):
@@ -153,25 +153,25 @@ def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
 
 @compiled
 def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
-    """Add to `term_slopes` the gradient that the outputs' `slopes` give."""
-    term_slopes, addresses, outputs, slopes = cells.term_slopes, rollout.cells, block.outputs, block.slopes
+    """Add to `term_grads` the gradient that the outputs' `grads` give."""
+    term_grads, addresses, outputs, grads = cells.term_grads, rollout.cells, block.outputs, block.grads
     length, group = addresses.shape[1], registers(LANES)
     states, found = index_registers(_HALF), index_registers(_HALF)
     for at in range(0, outputs.shape[1], LANES):
-        # Through the division: numerators get slope / denominator, and a denominator gets -sum(output x that).
+        # Through the division: numerators get grad / denominator, and a denominator gets -sum(output x that).
         share, moment = load(outputs, (ACTOR_TOTAL, at)), splat(0)
         for lane in range(LOGITS, LOGITS + length - 1):
-            slope = load(slopes, (lane, at)) * share
-            store(slopes, (lane, at), slope)
-            moment = fma(slope, load(outputs, (lane, at)), moment)
-        slope = load(slopes, (VALUE, at)) * load(outputs, (CRITIC_TOTAL, at))
-        store(slopes, (VALUE, at), slope)
-        store(slopes, (ACTOR_TOTAL, at), 0.0 - moment)
-        store(slopes, (CRITIC_TOTAL, at), 0.0 - slope * load(outputs, (VALUE, at)))
+            grad = load(grads, (lane, at)) * share
+            store(grads, (lane, at), grad)
+            moment = fma(grad, load(outputs, (lane, at)), moment)
+        grad = load(grads, (VALUE, at)) * load(outputs, (CRITIC_TOTAL, at))
+        store(grads, (VALUE, at), grad)
+        store(grads, (ACTOR_TOTAL, at), 0.0 - moment)
+        store(grads, (CRITIC_TOTAL, at), 0.0 - grad * load(outputs, (VALUE, at)))
     for at in range(0, outputs.shape[1], LANES):
-        for vector in range(len(term_slopes)):
+        for vector in range(len(term_grads)):
             for slot in range(LANES):
-                group[slot] = load(slopes, (vector * LANES + slot, at))
+                group[slot] = load(grads, (vector * LANES + slot, at))
             transpose(group)
             for half in range(0, LANES, _HALF):
                 for slot in range(_HALF):
@@ -182,50 +182,50 @@ def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
                         found[slot] = addresses[states[slot], position]
                     for slot in range(_HALF):
                         cell = (vector, 0, found[slot])
-                        store(term_slopes, cell, load(term_slopes, cell) + group[half + slot])
+                        store(term_grads, cell, load(term_grads, cell) + group[half + slot])
 
 
 @compiled
 def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
-    """The chain rule through `tabulate`: from `cells.term_slopes`, which is left cleared, to the tables' slopes."""
-    length, output_slopes, score_slopes = cells.factors.shape[1], cells.output_slopes, cells.score_slopes
+    """The chain rule through `tabulate`: from `cells.term_grads`, which is left cleared, to the tables' grads."""
+    length, output_grads, score_grads = cells.factors.shape[1], cells.output_grads, cells.score_grads
     group = registers(LANES)
     for vector in range(len(cells.terms)):
         is_critic, lane = _critic_lanes(vector), vector * LANES
         for last in range(length):
-            clear_rows(score_slopes)
+            clear_rows(score_grads)
             for position in range(length):
                 factor = _factor(cells, is_critic, last, length + position)
-                output_slope = score_slope = splat(0)
+                output_grad = score_grad = splat(0)
                 first = (last * length + position) * length
                 for token in _tokens_at(position, last, length):
                     cell = (vector, first + token, 0)
-                    slope = load(cells.term_slopes, cell)
-                    store(cells.term_slopes, cell, splat(0))
-                    to_output = slope * factor * _factor(cells, is_critic, last, token)
-                    to_score = slope * load(cells.terms, cell)
-                    store(output_slopes, (token, lane), load(output_slopes, (token, lane)) + to_output)
-                    store(score_slopes, (token, 0), load(score_slopes, (token, 0)) + to_score)
-                    output_slope += to_output
-                    score_slope += to_score
+                    grad = load(cells.term_grads, cell)
+                    store(cells.term_grads, cell, splat(0))
+                    to_output = grad * factor * _factor(cells, is_critic, last, token)
+                    to_score = grad * load(cells.terms, cell)
+                    store(output_grads, (token, lane), load(output_grads, (token, lane)) + to_output)
+                    store(score_grads, (token, 0), load(score_grads, (token, 0)) + to_score)
+                    output_grad += to_output
+                    score_grad += to_score
                 for row in (length + position, 2 * length + last):
-                    store(output_slopes, (row, lane), load(output_slopes, (row, lane)) + output_slope)
-                store(score_slopes, (length + position, 0), score_slope)
-            # A score's slope is the sum over its own network's lanes.
+                    store(output_grads, (row, lane), load(output_grads, (row, lane)) + output_grad)
+                store(score_grads, (length + position, 0), score_grad)
+            # A score's grad is the sum over its own network's lanes.
             for at in range(0, 2 * length, LANES):
                 for slot in range(LANES):
-                    group[slot] = where(is_critic, 0.0, load(score_slopes, (at + slot, 0)))
+                    group[slot] = where(is_critic, 0.0, load(score_grads, (at + slot, 0)))
                 store(actor.qk, (0, last, at), load(actor.qk, (0, last, at)) + totals(group))
             if vector == 0:
                 for source in range(2 * length):
-                    critic.qk[0, last, source] = score_slopes[source, CRITIC_TOTAL] + score_slopes[source, VALUE]
+                    critic.qk[0, last, source] = score_grads[source, CRITIC_TOTAL] + score_grads[source, VALUE]
 
     for source in range(2 * length):
-        critic.ov[0, 0, source] = output_slopes[source, VALUE]
+        critic.ov[0, 0, source] = output_grads[source, VALUE]
         for action in range(length - 1):
-            actor.ov[0, action, source] = output_slopes[source, LOGITS + action]
+            actor.ov[0, action, source] = output_grads[source, LOGITS + action]
     for last in range(length):
-        critic.direct[0, last] = output_slopes[2 * length + last, VALUE]
+        critic.direct[0, last] = output_grads[2 * length + last, VALUE]
         for action in range(length - 1):
-            actor.direct[action, last] = output_slopes[2 * length + last, LOGITS + action]
-    clear_rows(output_slopes)
+            actor.direct[action, last] = output_grads[2 * length + last, LOGITS + action]
+    clear_rows(output_grads)
