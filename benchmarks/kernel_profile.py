@@ -19,9 +19,8 @@ from numba.extending import intrinsic
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.kernel import adam, attention, loop, one_layer, products, rollout, tabulated
-from sortinterp.training.ppo.kernel.compiling import pack
+from sortinterp.training.ppo.kernel.compiling import pack, unpack
 from sortinterp.training.ppo.kernel.engine import KernelEngine
-from sortinterp.training.ppo.kernel.loop import unpack
 from sortinterp.training.ppo.kernel.memory import BLOCK
 from sortinterp.training.ppo.kernel.rollout import shuffle
 from sortinterp.training.ppo.kernel.simd import flush_denormals

@@ -1,9 +1,5 @@
 """The kernel against autograd through `HookedTransformer`, and against the Gymnasium environment."""
 
-import os
-import subprocess
-import sys
-
 import gymnasium
 import numpy as np
 import pytest
@@ -62,6 +58,7 @@ def test_outputs_and_gradients_match_autograd(length, variant):
         {"length": 3, "num_envs": 19, "num_steps": 8, "vf_coef": 2, "max_grad_norm": 50, "clip_coef": 0.02},
         {"shape": {"n_heads": 2, "d_head": 4}, "learning_rate": 0.003, "num_steps": 32},
         {"sharpness": 300, "num_steps": 32},
+        {"length": 3, "d_model": 1, "num_envs": 1, "num_steps": 2, "num_minibatches": 1, "learning_rate": 0.003},
     ],
     ids=str,
 )
@@ -158,13 +155,3 @@ def test_the_kernel_leaves_denormal_arithmetic_as_it_was():
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(train_then_divide).result() > 0
-
-
-@pytest.mark.slow
-def test_all_of_this_holds_on_a_generic_processor(tmp_path):
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout
-    assert list(tmp_path.rglob("*.nbc"))

@@ -7,10 +7,13 @@ from the tuple's annotations.
 """
 
 # mypy: ignore-errors
+import contextlib
 import functools
 import hashlib
+import pickle
 import sys
 import tempfile
+import threading
 import typing
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +25,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, event
+from numba.core import caching, cgutils, event
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 from numba.np.arrayobj import populate_array
@@ -70,31 +73,85 @@ class _CompileNotice(event.Listener):
         pass
 
 
+def source_digest(folder: Path) -> str:
+    """A hash of the place and the text of every Python file under `folder`."""
+    files = [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in sorted(folder.rglob("*.py"))]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+_SOURCES = source_digest(Path(__file__).parent)  # read on import, like the code that it stands for
+
+
+def stamp() -> str:
+    """A name for what the kernel compiles: its own files, and the value of every constant that they import.
+
+    Numba notices a change only in the entry point's own file.
+    """
+    constants = [
+        (name, value)
+        for module in sorted(name for name in list(sys.modules) if name.startswith(f"{__package__}."))
+        for name, value in vars(sys.modules[module]).items()
+        if name.isupper() and isinstance(value, (int, float, str, tuple, np.generic))
+    ]
+    return hashlib.sha256(repr(constants).encode()).hexdigest()[:16]
+
+
+def _warn_uncached(reason: str) -> None:
+    warnings.warn(
+        f"{reason}, so the kernel is compiled anew in each process. To keep it, set NUMBA_CACHE_DIR to a folder of "
+        f"yours that has room, for example one in {tempfile.gettempdir()}.",
+        stacklevel=2,
+    )
+
+
+class _DiskCache(caching.FunctionCache):
+    """Numba's cache, with its own files for each `name`. A file that cannot be read or written costs one compile."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        super().__init__(function)
+        base, source_stamp = f"{self._impl.filename_base}.{name}", self._impl.locator.get_source_stamp()
+        self._cache_file = caching.IndexDataCacheFile(self.cache_path, base, source_stamp)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._drop_index()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        try:
+            super().save_overload(signature, result)
+        except OSError as error:
+            self._drop_index()  # it is written first, and would point to whatever an older file of that name holds
+            _warn_uncached(f"its cache in {self.cache_path} could not be written ({error.strerror})")
+
+    def _drop_index(self) -> None:
+        with contextlib.suppress(OSError):
+            Path(self._cache_file._index_path).unlink()
+
+
 def entry_point(function: Function) -> Function:
-    """Compile a function that Python calls, and cache it on disk. Its last argument must be `SOURCE_STAMP`."""
+    """Compile a function that Python calls, and cache it on disk. Its first argument must come from `pack`.
+
+    Each class of tuple gets its own build, on first use.
+    """
     event.register("numba:compile", _CompileNotice(function))
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:
-        warnings.warn(
-            "neither the install nor the home folder is writable, so the kernel is compiled anew in each process. "
-            f"To keep it, set NUMBA_CACHE_DIR to a folder of yours, for example one in {tempfile.gettempdir()}.",
-            stacklevel=2,
-        )
-        return numba.njit(**_OPTIONS)(function)
+    builds, lock = {}, threading.Lock()
 
+    @functools.wraps(function)
+    def call(words: np.ndarray, *arguments: Any) -> Any:
+        (name,) = words.dtype.names
+        with lock:
+            if name not in builds:
+                builds[name] = numba.njit(**_OPTIONS)(function)
+                try:
+                    builds[name]._cache = _DiskCache(function, f"{name}.{stamp()}")
+                except RuntimeError:
+                    _warn_uncached("neither the install nor the home folder is writable")
+        return builds[name](words, *arguments)
 
-def _source_stamp() -> np.ndarray:
-    folder = Path(__file__).parent
-    constants = [folder.parent / name for name in ("engines.py", "settings.py", "streams.py")]
-    sources = [*sorted(folder.glob("*.py")), *constants, folder.parents[2] / "tasks" / "swap.py"]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources if source.exists())).hexdigest()
-    return np.zeros(1, [(f"source_{digest[:16]}", np.uint8)])
-
-
-# Numba's cache notices a change only in the entry point's own file. This array's type names a hash of all the files
-# that the kernel is made from, so a change in any of them makes a new signature.
-SOURCE_STAMP = _source_stamp()
+    return call
 
 
 _WORD = ir.IntType(64)
@@ -149,21 +206,25 @@ def _words(struct: tuple) -> Iterator[int]:
             yield int(np.frombuffer(np.array(value, field.kind.name).tobytes().ljust(8, b"\0"), np.uint64)[0])
 
 
-def pack(struct: tuple) -> jaxtyping.UInt64[np.ndarray, " word"]:
-    """The words that describe `struct`. They point into its arrays, so it must outlive them."""
-    return np.array(list(_words(struct)), np.uint64)
+_PACKED: dict[str, type] = {}
 
 
-def unpacker(tuple_class: type) -> Any:
-    """A function for compiled code, which turns the result of `pack` back into a `tuple_class`."""
+def pack(struct: tuple) -> np.ndarray:
+    """The words that describe `struct`, in a dtype named for its class. It must outlive them: they point into it."""
+    name = type(struct).__name__
+    _PACKED[name] = type(struct)
+    return np.array(list(_words(struct)), np.uint64).view([(name, np.uint64)])
 
-    @intrinsic
-    def unpack(_, words):
-        return Struct(tuple_class)(
-            words
-        ), lambda context, builder, _, values: context.make_array(words)(context, builder, values[0]).data
 
-    return unpack
+@intrinsic
+def unpack(_, words):
+    """In compiled code, turn the result of `pack` back into its tuple."""
+
+    def lower(context, builder, signature, values):
+        return builder.bitcast(context.make_array(words)(context, builder, values[0]).data, _WORD.as_pointer())
+
+    (name,) = words.dtype.fields
+    return Struct(_PACKED[name])(words), lower
 
 
 @register_model(Struct)

@@ -12,7 +12,7 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
 from sortinterp.training.ppo.kernel import tabulated
-from sortinterp.training.ppo.kernel.compiling import SOURCE_STAMP, pack
+from sortinterp.training.ppo.kernel.compiling import pack
 from sortinterp.training.ppo.kernel.loop import run_updates
 from sortinterp.training.ppo.kernel.memory import (
     BLOCK,
@@ -102,7 +102,7 @@ class KernelEngine:
         settings, history = self._run.settings, np.zeros((len(learning_rates), len(MEASURES)))
         position = (self._steps, self._adam_steps, np.array(learning_rates, np.float64))
         try:
-            done = _interruptibly(lambda: run_updates(self._words, *position, history, self._cancelled, SOURCE_STAMP))
+            done = _interruptibly(lambda: run_updates(self._words, *position, history, self._cancelled))
         except BaseException:
             self._cancelled[0] = True
             raise

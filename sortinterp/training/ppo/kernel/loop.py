@@ -1,11 +1,11 @@
 """PPO from top to bottom: collect, estimate advantages, and step down the loss of each minibatch."""
 
 import numpy as np
-from jaxtyping import Bool, Float, Integer, UInt64
+from jaxtyping import Bool, Float, Integer
 
 from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel import adam, one_layer
-from sortinterp.training.ppo.kernel.compiling import compiled, entry_point, unpacker
+from sortinterp.training.ppo.kernel.compiling import compiled, entry_point, unpack
 from sortinterp.training.ppo.kernel.memory import (
     ACTION,
     ADVANTAGE,
@@ -47,18 +47,15 @@ _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = map(
 
 Minibatch = Float[np.ndarray, "field sample"]
 
-unpack = unpacker(Workspace)
-
 
 @entry_point
 def run_updates(
-    words: UInt64[np.ndarray, " word"],
+    words: np.ndarray,
     steps_done: int,
     adam_steps: int,
     learning_rates: Float[np.ndarray, " update"],
     history: Float[np.ndarray, "update measure"],
     cancelled: Bool[np.ndarray, " 1"],
-    stamp: np.ndarray,
 ) -> int:
     """Run an update for each learning rate, and give how many were done before a divergence or a cancellation."""
     work, was_flushing = unpack(words), flush_denormals(True)

@@ -41,10 +41,10 @@ def padded(size: int, multiple: int = LANES) -> int:
     return -(-size // multiple) * multiple
 
 
-def zeros(*shape: int, spare: int = 0) -> np.ndarray:
+def zeros(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape)
-    memory = np.zeros(size + spare + 16, np.float32)
+    memory = np.zeros(size + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return memory[start : start + size].reshape(shape)
 
@@ -119,9 +119,7 @@ class Folding(NamedTuple):
         length, heads, outputs = shape.n_ctx, shape.n_heads, shape.d_vocab_out
         width, d_head, rows = padded(shape.d_model), padded(shape.d_head), heads * (length + outputs) + outputs
         sizes = [(length, width), (heads, length, d_head), (heads, outputs, d_head), (rows, width)]
-        # A Gram matrix is computed for the padded length, so it reads on past a factor's rows.
-        steps = (zeros(*size, spare=padded(length) * size[-1]) for size in sizes)
-        return cls(*steps, zeros(rows, padded(2 * length + 1)))  # type: ignore[call-arg]
+        return cls(*(zeros(*size) for size in sizes), zeros(rows, padded(2 * length + 1)))  # type: ignore[call-arg]
 
     def tables(self) -> Tables:
         (heads, length, _), outputs = self.queries.shape, self.readout.shape[1]
@@ -161,8 +159,8 @@ class Block(NamedTuple):
 class Cells(NamedTuple):
     """The tabulated form of both networks; see `tabulated.py`. It is empty where that form is not used."""
 
-    terms: Float[np.ndarray, "vector cell lane"]
-    term_grads: Float[np.ndarray, "vector cell lane"]
+    terms: Float[np.ndarray, "vector cell*lane"]
+    term_grads: Float[np.ndarray, "vector cell*lane"]
     factors: Float[np.ndarray, "net length source"]  # exp of the QK tables
     outputs: Float[np.ndarray, "source_or_last lane"]  # the OV tables, then the direct tables
     output_grads: Float[np.ndarray, "source_or_last lane"]
@@ -171,7 +169,7 @@ class Cells(NamedTuple):
     @classmethod
     def allocate(cls, length: int) -> Cells:
         lanes, sources = padded(LOGITS + length - 1), padded(2 * length + 1)
-        terms, outputs = (lanes // LANES, length**3, LANES), (3 * length, lanes)
+        terms, outputs = (lanes // LANES, length**3 * LANES), (3 * length, lanes)
         factors = zeros(2, length, sources)
         return cls(zeros(*terms), zeros(*terms), factors, zeros(*outputs), zeros(*outputs), zeros(sources, LANES))
 

@@ -9,7 +9,17 @@ import numpy as np
 from jaxtyping import Float
 
 from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
-from sortinterp.training.ppo.kernel.simd import LANES, fma, load, registers, splat, store, total, totals
+from sortinterp.training.ppo.kernel.simd import (
+    LANES,
+    fma,
+    index_registers,
+    load,
+    registers,
+    splat,
+    store,
+    total,
+    totals,
+)
 
 Matrix = Float[np.ndarray, "rows columns"]
 
@@ -74,16 +84,21 @@ def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: np.bool_) ->
 
 @compiled
 def multiply_transposed(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
-    """out = left @ right.T. Eight rows of `right` stay in the cache while every row of `left` meets them."""
-    sums = registers(LANES)
-    for column in range(0, out.shape[1], LANES):
+    """out = left @ right.T. Eight rows of `right` stay in the cache while every row of `left` meets them.
+
+    Where `right` ends within those eight, its last row stands in for the rest. Columns beyond them are left alone.
+    """
+    sums, others = registers(LANES), index_registers(LANES)
+    for column in range(0, len(right), LANES):
+        for slot in range(LANES):
+            others[slot] = min(column + slot, len(right) - 1)
         for row in range(len(out)):
             for slot in range(LANES):
                 sums[slot] = splat(0)
             for inner in range(0, right.shape[1], LANES):
                 factors = load(left, (row, inner))
                 for slot in range(LANES):
-                    sums[slot] = fma(factors, load(right, (column + slot, inner)), sums[slot])
+                    sums[slot] = fma(factors, load(right, (others[slot], inner)), sums[slot])
             result = totals(sums)
             store(out, (row, column), result + load(out, (row, column)) if add else result)
 

@@ -2,7 +2,7 @@
 
 A `Vector` is an LLVM vector, which LLVM maps to whatever registers the processor has. The number of lanes does not
 depend on the processor, so neither does the order of any sum. Arithmetic and comparisons work as on NumPy arrays,
-and a scalar operand is broadcast. Nothing here checks bounds.
+and a scalar operand is broadcast. Bounds are checked only where Numba checks its own: with NUMBA_BOUNDSCHECK=1.
 """
 
 # mypy: ignore-errors
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -21,6 +21,7 @@ from sortinterp.training.ppo.kernel.compiling import inlined
 
 LANES = 8
 WIDE = 16  # two registers, for long chains of dependent operations: one half runs while the other waits
+CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
@@ -150,9 +151,11 @@ def _address(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, l
     )
     index = [context.cast(builder, value, each, types.intp) for value, each in pairs]
     assert (kind.dtype, kind.layout, kind.ndim) == (types.float32, "C", len(index)), f"cannot take lanes of {kind}"
-    pointer = cgutils.get_item_pointer(
-        context, builder, kind, context.make_array(kind)(context, builder, values[0]), index
-    )
+    array = context.make_array(kind)(context, builder, values[0])
+    if CHECKS_BOUNDS:
+        last = [*index[:-1], builder.add(index[-1], index[-1].type(lanes - 1))]
+        cgutils.get_item_pointer(context, builder, kind, array, last, boundscheck=True)
+    pointer = cgutils.get_item_pointer(context, builder, kind, array, index, boundscheck=CHECKS_BOUNDS)
     return builder.bitcast(pointer, ir.VectorType(_FLOAT, lanes).as_pointer())
 
 

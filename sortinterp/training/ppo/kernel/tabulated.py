@@ -124,7 +124,7 @@ def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
                 first = (last * length + position) * length
                 for token in _tokens_at(position, last, length):
                     term = factor * load(by_token, (token, 0)) * (output + load(outputs, (token, lane)))
-                    store(terms, (vector, first + token, 0), term)
+                    store(terms, (vector, (first + token) * LANES), term)
     return True
 
 
@@ -139,7 +139,7 @@ def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
                 sums[slot] = splat(0)
             for position in range(length):
                 for slot in range(LANES):
-                    sums[slot] += load(terms, (vector, 0, addresses[rows[np.uint64(at + slot)], position]))
+                    sums[slot] += load(terms, (vector, addresses[rows[np.uint64(at + slot)], position]))
             transpose(sums)
             if vector == 0:
                 actor_share, critic_share = 1.0 / sums[ACTOR_TOTAL], 1.0 / sums[CRITIC_TOTAL]
@@ -181,7 +181,7 @@ def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
                     for slot in range(_HALF):
                         found[slot] = addresses[states[slot], position]
                     for slot in range(_HALF):
-                        cell = (vector, 0, found[slot])
+                        cell = (vector, found[slot])
                         store(term_grads, cell, load(term_grads, cell) + group[half + slot])
 
 
@@ -199,7 +199,7 @@ def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
                 output_grad = score_grad = splat(0)
                 first = (last * length + position) * length
                 for token in _tokens_at(position, last, length):
-                    cell = (vector, first + token, 0)
+                    cell = (vector, (first + token) * LANES)
                     grad = load(cells.term_grads, cell)
                     store(cells.term_grads, cell, splat(0))
                     to_output = grad * factor * _factor(cells, is_critic, last, token)
