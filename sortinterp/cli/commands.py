@@ -200,7 +200,7 @@ def reproduce(
     progress: options.Progress = None,
 ) -> None:
     """Run a study, or finish it, and write its tables and report."""
-    from sortinterp.papers.study import study_named
+    from sortinterp.papers import study_named
     from sortinterp.studies.claims import readable
     from sortinterp.sweeps.sweep import Resources, plan_grids
 

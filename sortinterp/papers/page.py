@@ -1,9 +1,17 @@
-"""The opening that every study's report shares."""
+"""What the reports share: a study's opening, and the views of one agent."""
 
+from typing import Any
+
+import pandas as pd
+
+from sortinterp import views
 from sortinterp.papers.study import Reproduction
+from sortinterp.probes.agents.causal import causal_tests
 from sortinterp.studies import claims
+from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.pages import Page, Tone
 
+_EXAMPLES = 6
 _TONES: dict[str, Tone] = {
     claims.REPRODUCED: "good",
     claims.SAME_DIRECTION: "mixed",
@@ -28,3 +36,16 @@ def study_page(done: Reproduction, title: str, introduction: str) -> Page:
         tested_first = done.claims.sort_values("verdict", key=lambda words: words == claims.NOT_TESTED, kind="stable")
         page.table(claims.readable(tested_first), tones=_TONES).paragraph(claims.RULE)
     return page
+
+
+def best_agent(runs: pd.DataFrame) -> Any:
+    """The row of the best-ordered agent among the most accurate."""
+    return runs.sort_values(["accuracy", "order"], ascending=False, kind="stable").iloc[0]
+
+
+def add_agent(page: Page, agent: Any) -> None:
+    """Add one agent's attention, causal tests and training curve."""
+    page.view(views.attention(agent, permutations(agent.length, samples=_EXAMPLES)))
+    page.view(views.causal_tests(causal_tests(agent)))
+    if len(agent.history):
+        page.view(views.training_curve(agent))

@@ -21,7 +21,7 @@ from sortinterp.models.storage import SUFFIX
 from sortinterp.progress import progress_bar
 from sortinterp.sweeps import workers as parallel
 from sortinterp.sweeps.sweep import Resources
-from sortinterp.workflows.loading import load
+from sortinterp.workflows.loading import load as open_model
 
 Job = Callable[[], Any]
 
@@ -73,7 +73,7 @@ class Workspace:
         path = f"models/{_file_name(key)}{SUFFIX}"
         if not (self.folder / path).exists():
             build().save(self.folder / path)
-        return load(self.folder / path), path
+        return open_model(self.folder / path), path
 
     def _job_file(self, stage: str, key: str) -> Path:
         return self.folder / "jobs" / stage / f"{_file_name(key)}.json"

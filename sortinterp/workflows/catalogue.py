@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sortinterp import checks
 from sortinterp.models.storage import SUFFIX
-from sortinterp.papers.study import STUDIES, STUDY_MARKER
+from sortinterp.papers import STUDIES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,7 @@ def data_folder() -> Path:
 
 
 def shipped_studies() -> list[str]:
-    return [name for name in STUDIES if (data_folder() / name / STUDY_MARKER).exists()]
+    return [name for name in STUDIES if (data_folder() / name / PRETRAINED_TABLE).exists()]
 
 
 def pretrained_files() -> dict[str, Path]:
@@ -43,7 +43,7 @@ def results(study: str, *, table: str = "results") -> pd.DataFrame:
         >>> len(runs), runs.attrs["command"]
         (480, 'sortinterp reproduce width --out runs/width')
     """
-    from sortinterp.papers.files import read_study
+    from sortinterp.papers.study import read_study
 
     shipped = read_study(data_folder() / checks.one_of("study", study, shipped_studies()))
     tables = {**shipped.tables, "claims": shipped.claims}

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from sortinterp import views
 from sortinterp.files import PathLike, as_path, writable_file
-from sortinterp.papers.files import read_study
-from sortinterp.papers.study import STUDY_MARKER, study_named
-from sortinterp.probes.agents.causal import causal_tests
+from sortinterp.papers import study_named
+from sortinterp.papers.page import add_agent, best_agent
+from sortinterp.papers.study import STUDY_MARKER, read_study
 from sortinterp.sweeps.folder import SweepFolder
 from sortinterp.sweeps.summaries import cell_means, varied_settings
-from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import page_path
 from sortinterp.views.runs.sweeps import curve
 from sortinterp.workflows.loading import load
 
 _MOST_ROWS = 500
-_EXAMPLES = 6
 
 
 def report(folder: PathLike, *, out: PathLike | None = None) -> Path:
@@ -92,16 +89,3 @@ def _sweep_page(sweep: SweepFolder, runs: pd.DataFrame) -> Page:
 
 def _main_axis(runs: pd.DataFrame, varied: Sequence[str]) -> str:
     return "d_model" if "d_model" in varied or not varied else max(varied, key=lambda name: runs[name].nunique())
-
-
-def best_agent(runs: pd.DataFrame) -> Any:
-    """The row of the best-ordered agent among the most accurate."""
-    return runs.sort_values(["accuracy", "order"], ascending=False, kind="stable").iloc[0]
-
-
-def add_agent(page: Page, agent: Any) -> None:
-    """Add one agent's attention, causal tests and training curve."""
-    page.view(views.attention(agent, permutations(agent.length, samples=_EXAMPLES)))
-    page.view(views.causal_tests(causal_tests(agent)))
-    if len(agent.history):
-        page.view(views.training_curve(agent))

@@ -10,8 +10,18 @@ import pandas as pd
 
 from sortinterp import checks
 from sortinterp.files import PathLike, writable_folder
-from sortinterp.papers.files import CLAIMS, environment, read_study, read_tables, write_tables
-from sortinterp.papers.study import STUDY_MARKER, Reproduction, Study, Sweep, study_named
+from sortinterp.papers import study_named
+from sortinterp.papers.study import (
+    CLAIMS,
+    STUDY_MARKER,
+    Reproduction,
+    Study,
+    Sweep,
+    environment,
+    read_study,
+    read_tables,
+    write_tables,
+)
 from sortinterp.papers.workspace import Workspace
 from sortinterp.studies.claims import claims_table
 from sortinterp.sweeps.folder import MARKER, read_marker, write_marker

@@ -9,8 +9,8 @@ import pandas as pd
 
 from sortinterp.files import PathLike, as_path, write_atomically
 from sortinterp.models.storage import SUFFIX, ModelFile, write_model_file
-from sortinterp.papers.files import CLAIMS, read_study
-from sortinterp.papers.study import STUDY_MARKER, study_named
+from sortinterp.papers import study_named
+from sortinterp.papers.study import CLAIMS, STUDY_MARKER, read_study
 from sortinterp.workflows.catalogue import PRETRAINED_COLUMNS, PRETRAINED_TABLE, data_folder
 
 

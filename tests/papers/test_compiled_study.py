@@ -4,7 +4,8 @@ import pytest
 
 import sortinterp as si
 from sortinterp.papers.compiled import measures as compiled_tables
-from sortinterp.papers.compiled.claims import PAPER_INPUTS, compiled_claims
+from sortinterp.papers.compiled.claims import claims
+from sortinterp.papers.compiled.design import PAPER_INPUTS
 from sortinterp.studies.claims import NOT_REPRODUCED, NOT_TESTED, REPRODUCED, SAME_DIRECTION
 from tests.browser import browser  # noqa: F401
 
@@ -17,7 +18,7 @@ def tables():
 
 
 def judged(tables, words):
-    (claim,) = [claim for claim in compiled_claims(tables) if words in claim.claim]
+    (claim,) = [claim for claim in claims(tables) if words in claim.claim]
     return claim
 
 

@@ -7,12 +7,11 @@ import pytest
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import fold
+from sortinterp.papers import study_named
 from sortinterp.papers.extensions import design, measures
-from sortinterp.papers.extensions.claims import extensions_answers
-from sortinterp.papers.files import read_study
-from sortinterp.papers.study import study_named
+from sortinterp.papers.extensions.claims import answers
+from sortinterp.papers.study import read_study
 from sortinterp.sweeps.sweep import Resources, plan_grids
-from sortinterp.tasks.permutations import descents
 from sortinterp.workflows.catalogue import data_folder
 from tests.helpers import random_agent
 
@@ -40,7 +39,7 @@ def test_agents_side_by_side_add_their_logits():
 
 def test_the_null_of_agreement_is_a_random_correct_swap():
     agent, inputs = si.reference_agent(5), si.permutations(5, samples=measures.SAMPLES)
-    guesses = (np.random.default_rng(0).random((len(inputs), 4)) * descents(inputs)).argmax(axis=1)
+    guesses = (np.random.default_rng(0).random((len(inputs), 4)) * (inputs[:, :-1] > inputs[:, 1:])).argmax(axis=1)
     row = measures.agreement(agent, [agent])
     assert row["agreement"] == 1
     assert row["agreement_null"] == pytest.approx((guesses == agent.act(inputs)).mean(), abs=0.03)
@@ -77,14 +76,14 @@ def test_the_shipped_table_is_the_declared_grid_and_holds_the_quick_one(shipped)
 
 def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
     columns = ["question", "measure", "against", "value", "reference", "difference", "seeds"]  # not the bootstrap's
-    pd.testing.assert_frame_equal(extensions_answers(shipped)[columns], shipped["answers"][columns])
+    pd.testing.assert_frame_equal(answers(shipped)[columns], shipped["answers"][columns])
 
 
 @pytest.mark.parametrize(("size", "other"), list(itertools.permutations(["d_model", "d_head"])))
 def test_a_planted_effect_is_found_where_it_was_planted(shipped, size, other):
     results = shipped["results"]
     planted = 0.5 + 0.05 * np.log2(results[size]) + results.seed / 1000
-    table = extensions_answers(shipped | {"results": results.assign(accuracy=planted, order=planted)})
+    table = answers(shipped | {"results": results.assign(accuracy=planted, order=planted)})
     given = table.groupby("question").answer.first()
     assert given[f"Does {size} help, with {other} held fixed?"] == "Yes"
     assert given[f"Does {other} help, with {size} held fixed?"] == "No"

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.papers.files import read_study
-from sortinterp.papers.study import study_named
+from sortinterp.papers import study_named
+from sortinterp.papers.study import read_study
 from sortinterp.studies.claims import claims_table
 from sortinterp.sweeps.kinds import run_kind
 from sortinterp.workflows.catalogue import data_folder, pretrained_files, shipped_studies

@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import pandas as pd
 
+from sortinterp.papers.compiled.design import (
+    EARLY_STEP,
+    LAST_STEP,
+    METHODS_L1,
+    PAPER_STEP,
+    RESULTS_L1,
+    THRESHOLD,
+    strength,
+)
+from sortinterp.papers.study import Tables
 from sortinterp.studies.claims import NOT_TESTED, Claim, comparison, number
 from sortinterp.studies.statistics import Estimate, difference, mean
 
-Tables = Mapping[str, pd.DataFrame]
 
-EARLY_STEP, PAPER_STEP, LAST_STEP = 50, 300, 1500
-METHODS_L1, RESULTS_L1 = (1e-6, 1e-5), (1e-4, 1e-3)  # the paper names one pair in its Methods, another in its Results
-THRESHOLD = 0.9  # the share of outputs at which a benchmark counts as met; the paper gives none
-PAPER_INPUTS = {
-    "sorted": list(range(10)),
-    "reversed": list(range(9, -1, -1)),
-    "all ones": [1] * 10,
-    "all nines": [9] * 10,
-    "scrambled": [8, 3, 8, 8, 6, 0, 0, 5, 9, 2],
-}
-
-
-def strength(l1: float) -> str:
-    """An L1 strength as the paper writes it, such as `1e-5`."""
-    return f"{l1:.0e}".replace("e-0", "e-") if l1 else "0"
-
-
-def compiled_claims(tables: Tables) -> list[Claim]:
+def claims(tables: Tables) -> list[Claim]:
     """Every claim. One that names no penalty is judged on the sorters without one, at the paper's last step."""
     parts = (_accuracy, _development, _sparsity, _complexity, _attention, _lens_and_patching)
     return [claim for part in parts for claim in part(tables)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from sortinterp.papers.compiled.claims import strength
+from sortinterp.papers.compiled.design import strength
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap

@@ -1,4 +1,4 @@
-"""What the compiled-vs-trained study measures on each sorter."""
+"""What the compiled-vs-trained study measures on each sorter, and the sorters that ship."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import pandas as pd
 
 from sortinterp import rasp
 from sortinterp.models.sorter import Sorter
-from sortinterp.papers.compiled.claims import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD
+from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, SPARSE_L1, SWEEP, THRESHOLD
+from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.workspace import Workspace
 from sortinterp.probes.activations.lens import logit_lens
 from sortinterp.probes.activations.spread import attention_entropy, residual_sparsity
@@ -19,9 +20,7 @@ from sortinterp.probes.llc.estimate import estimate_llc
 from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.sorter_scores import evaluate_sorter
 from sortinterp.probes.weights.compression import low_rank
-from sortinterp.workflows.loading import load
-
-SWEEP = "sorters"
+from sortinterp.workflows.loading import load as open_model
 
 
 def at_step(sorter: Sorter, step: int) -> Sorter:
@@ -52,7 +51,7 @@ def _each_run(work: Workspace, stage: str, measure: Callable[[Sorter], Any]) -> 
     """The rows that `measure` gives for each sorter, under its `l1` and `seed`."""
 
     def job(path: str) -> Any:
-        return measure(load(work.folder / path))
+        return measure(open_model(work.folder / path))
 
     runs = work.runs[SWEEP]
     rows = work.jobs(stage, {path: functools.partial(job, path) for path in runs.path}, threads=1)
@@ -67,7 +66,7 @@ def llc_table(work: Workspace) -> pd.DataFrame:
         row = estimate_llc(at_step(sorter, step), seed=sorter.training.seed or 0, progress=False).to_dict()
         return {"step": step} | {name: value for name, value in row.items() if name != "seed"}
 
-    first = load(work.folder / work.runs[SWEEP].path.iloc[0])
+    first = open_model(work.folder / work.runs[SWEEP].path.iloc[0])
     steps = [*first.snapshots, first.training.steps]
     parts = [_each_run(work, f"llc-{step}", functools.partial(estimate, step)) for step in steps]
     return pd.concat(parts).sort_values(["l1", "seed", "step"], ignore_index=True)
@@ -124,3 +123,19 @@ def _early_outputs(sorter: Sorter) -> list[dict[str, Any]]:
 def _low_rank(sorter: Sorter) -> pd.DataFrame:
     table = low_rank(sorter, sorter.task.held_out()[:500], ranks=[2, 4, 8, 12, 16, 24, 32, 40, 45, 50])
     return table[["rank", "energy", "token_accuracy", "sequence_accuracy"]]
+
+
+def first_seed(done: Reproduction, l1: float) -> tuple[Sorter, str]:
+    """The sorter of the lowest seed at a strength, and its path. A rule leaves no room to pick a good one."""
+    path = done.results[done.results.l1 == l1].sort_values("seed").path.iloc[0]
+    return open_model(done.folder / path), path
+
+
+def pretrained(done: Reproduction) -> list[Pretrained]:
+    (plain, plain_path), (sparse, sparse_path) = first_seed(done, 0), first_seed(done, SPARSE_L1)
+    task, steps = "Sorts ten digits", f"after {plain.training.steps:,} steps"
+    return [
+        Pretrained("sorter-plain", f"{task}: the paper's sorter, {steps}", plain.stripped(), plain_path),
+        Pretrained("sorter-sparse", f"{task}, with l1={SPARSE_L1:g}, {steps}", sparse.stripped(), sparse_path),
+        Pretrained("sorter-step50", "sorter-plain at step 50, where it half sorts", plain.snapshots[EARLY_STEP]),
+    ]

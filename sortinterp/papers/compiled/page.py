@@ -7,8 +7,8 @@ import pandas as pd
 from sortinterp import views
 from sortinterp.models.sorter import Sorter
 from sortinterp.papers.compiled import figures
-from sortinterp.papers.compiled.claims import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD, strength
-from sortinterp.papers.compiled.measures import compiled_sort
+from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD, strength
+from sortinterp.papers.compiled.measures import compiled_sort, first_seed
 from sortinterp.papers.page import study_page
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.activations.lens import logit_lens
@@ -18,7 +18,6 @@ from sortinterp.probes.weights.circuits import circuits
 from sortinterp.rasp import CompiledModel
 from sortinterp.views.core.arguments import spelled
 from sortinterp.views.core.pages import Page
-from sortinterp.workflows.loading import load
 
 _INTRODUCTION = (
     "“Interpreting Transformers on a Sorting Task” trains a three-layer transformer to output ten digits in sorted "
@@ -43,12 +42,6 @@ _PAPER_OUTPUTS = {
     "all nines": "9 9 9 9 9 9 9 9 9 9",
     "scrambled": "0 1 2 2 5 6 7 8 9 9",
 }
-
-
-def first_seed(done: Reproduction, l1: float) -> tuple[Sorter, str]:
-    """The sorter of the lowest seed at a strength, and its path. A rule leaves no room to pick a good one."""
-    path = done.results[done.results.l1 == l1].sort_values("seed").path.iloc[0]
-    return load(done.folder / path), path
 
 
 def page(done: Reproduction) -> Page:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import pandas as pd
 
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, accurate, by_seed, recipe_agents, where
+from sortinterp.papers.study import Tables
 from sortinterp.studies.answers import HIGHER, LOWER, SAME, Finding, answers_table, compare
+from sortinterp.studies.claims import Claim
 
 Findings = Iterator[Finding]
 Questions = dict[str, list[Finding]]
@@ -28,7 +30,12 @@ _TABLES = ("QK", "OV")
 _METHODS = {"prune": "pruning", "quantize": "quantisation"}
 
 
-def extensions_answers(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def claims(tables: Tables) -> list[Claim]:
+    """No claim: the paper makes none on these questions, so the study has `answers` instead."""
+    return []
+
+
+def answers(tables: Tables) -> pd.DataFrame:
     """The study's answers table."""
     results = tables["results"]
     return answers_table(

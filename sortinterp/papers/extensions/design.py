@@ -6,9 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from sortinterp.papers.width.claims import ACCURATE
+from sortinterp.papers.study import Sweep
+from sortinterp.papers.width.design import ACCURATE
+from sortinterp.studies.answers import FEWEST_SEEDS
 from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES, PPOSettings
 
+HEADLINE = ("accuracy", "order", "order_null", "top1", "top1_null")
 SEEDS = range(10)  # the recipe was chosen on other seeds
 
 # Agents trained by the recipe. Those of the base length and width serve most questions.
@@ -34,6 +37,24 @@ def recipe(length: int) -> dict[str, Any]:
     return {"steps": LONG_SEQUENCE_STEPS[length], **LONG_SEQUENCES}
 
 
+def sweeps(quick: bool) -> dict[str, Sweep]:
+    """The quick grid is a part of the full one, so a full run in the same folder keeps its agents."""
+    seeds = SEEDS[:FEWEST_SEEDS] if quick else SEEDS
+    cells = {length: recipe(length) | {"length": length, "seed": seeds} for length in LENGTHS}
+    base = cells[LENGTH] | {"d_model": WIDTH}
+    paper: dict[str, Any] = {"length": SHAPE_LENGTH, "steps": SHAPE_STEPS, "seed": seeds}
+    paper["snapshots"] = [step for update in WATCHED_UPDATES for step in update]
+    widths = SHAPE_WIDTHS[::2] if quick else SHAPE_WIDTHS
+    shapes = [paper | {"d_model": widths, "d_head": widths}]
+    if quick:
+        return {"recipe": Sweep("agent", [base]), "shapes": Sweep("agent", shapes)}
+    lengths = [cell | {"d_model": WIDTHS} for cell in cells.values()]
+    return {
+        "recipe": Sweep("agent", [*lengths, base | {"d_model": COMPRESSED_WIDTHS}, base | {"n_heads": HEADS}]),
+        "shapes": Sweep("agent", [*shapes, paper | {"d_model": widths, "learning_rate": RATES}]),
+    }
+
+
 def where(table: pd.DataFrame, **settings: Any) -> pd.DataFrame:
     """The rows with these values."""
     return table[(table[list(settings)] == pd.Series(settings, dtype=object)).all(axis=1)]
@@ -54,7 +75,7 @@ def recipe_agents(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def most_accurate(agents: pd.DataFrame) -> pd.Series:
-    """The first of the most accurate rows."""
+    """The run with the highest accuracy; the first of them on a tie."""
     return agents.iloc[int(agents.accuracy.argmax())]
 
 

@@ -1,10 +1,11 @@
-"""What the extensions study measures on one agent, as the columns of a row."""
+"""What the extensions study measures on one agent, its tables of those rows, and the agents that ship."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,25 +13,31 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from sortinterp.models.agent import Agent
+from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import fold
 from sortinterp.models.network import Network
 from sortinterp.papers.extensions import design
-from sortinterp.papers.extensions.claims import RANKS
-from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, where
+from sortinterp.papers.extensions.claims import RANKS, answers
+from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, accurate, recipe_agents, where
 from sortinterp.papers.study import Pretrained, Reproduction
+from sortinterp.papers.workspace import Workspace
 from sortinterp.probes.agents.causal import causal_tests
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.heads import ablate_heads
 from sortinterp.probes.weights.circuits import circuits
 from sortinterp.probes.weights.compression import prune, quantize
 from sortinterp.proofs.certificates import certify
-from sortinterp.tasks.permutations import descents, permutations
+from sortinterp.proofs.repair import repair
+from sortinterp.tasks.permutations import permutations
+from sortinterp.training.imitation import imitate
 from sortinterp.training.ppo.runs import initial_agent
-from sortinterp.workflows.loading import load
+from sortinterp.workflows.loading import load as open_model
 
 Row = dict[str, Any]
 SAMPLES = 4096  # the inputs of the causal tests and ablations
 HEAD_COLUMNS = ("accuracy_best_alone", "accuracy_without_least", "division", "opposed")
+_HEAD_NULLS = [f"{name}_null" for name in HEAD_COLUMNS]
+_IMITATION_STEPS = 2000
 COMPRESSION_COLUMNS = (
     "method",
     "level",
@@ -129,7 +136,7 @@ def heads(agent: Agent) -> Row:
 def agreement(agent: Agent, others: Sequence[Agent]) -> Row:
     """The share of its choices that an agent has in common with each of `others`, and what chance gives."""
     samples = _samples(agent)
-    actions, correct = agent.act(samples), descents(samples)
+    actions, correct = agent.act(samples), agent.task.correct(samples)
     shared = np.mean([other.act(samples) == actions for other in others])
     return {"agreement": shared, "agreement_null": (1 / correct.sum(axis=1)).mean()}
 
@@ -146,7 +153,109 @@ def compression(agent: Agent) -> list[Row]:
     return rows
 
 
-def chosen_agents(done: Reproduction) -> list[Pretrained]:
+def _measured(work: Workspace, runs: pd.DataFrame, measure: Callable[[Agent], Any], **options: Any) -> pd.DataFrame:
+    """`runs`, with the columns that `measure` gives for each agent."""
+    if runs.empty:
+        return runs
+    jobs = {path: lambda path=path: measure(open_model(work.folder / path)) for path in runs.path}
+    return runs.merge(work.jobs(measure.__name__, jobs, **options).rename(columns={"job": "path"}), on="path")
+
+
+def _with_heads_apart(work: Workspace, several: pd.DataFrame, single: pd.DataFrame) -> pd.DataFrame:
+    """Add the nulls of the head measures: those of as many one-head agents, trained apart and joined afterwards."""
+    paths, nulls = where(single, length=LENGTH, d_model=WIDTH).sort_values("seed").path, []
+    agents = [open_model(work.folder / path) for path in paths]
+    for seed, count in zip(several.seed, several.n_heads, strict=True):
+        joined = side_by_side([agents[(seed + head) % len(agents)] for head in range(count)])
+        nulls.append({f"{name}_null": value for name, value in heads(joined).items()})
+    return several.join(pd.DataFrame(nulls, several.index))
+
+
+def _results(work: Workspace) -> pd.DataFrame:
+    """Every PPO agent."""
+    recipe, shapes = (work.runs[name].assign(sweep=name) for name in ("recipe", "shapes"))
+    single = _measured(work, _measured(work, where(recipe, n_heads=1), causes), tables)
+    single = single.join(_measured(work, where(single, d_model=WIDTH), search).set_index("path").refuted, "path")
+    several = _with_heads_apart(work, _measured(work, recipe[recipe.n_heads > 1], heads), single)
+    shapes = _measured(work, _measured(work, shapes, tables), speeds)
+    table = pd.concat([single, several, shapes])
+    table = table.sort_values(["sweep", "length", "n_heads", "d_model", "d_head", "learning_rate", "seed"])
+    columns = dict.fromkeys(["sweep", *table.columns.drop("path"), *HEAD_COLUMNS, *_HEAD_NULLS, "path"])
+    return table.reindex(columns=list(columns)).reset_index(drop=True)
+
+
+def _imitated(work: Workspace, seed: int, n_layers: int) -> dict[str, Any]:
+    architecture = agent_architecture(LENGTH, WIDTH, n_layers=n_layers)
+    build = functools.partial(imitate, architecture, _IMITATION_STEPS, seed=seed, progress=False)
+    agent, path = work.model(f"imitation-n_layers={n_layers}-seed={seed}", build)
+    row = {"n_layers": n_layers, "seed": seed, "steps": _IMITATION_STEPS, "path": path}
+    row |= evaluate(agent).to_dict() | causes(agent)
+    return row | (tables(agent) if n_layers == 1 else heads(agent))
+
+
+def _teachers(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
+    """The agents of the base length and width: those that reward taught, and those that imitation did."""
+    rewarded = where(recipe_agents(results), length=LENGTH, d_model=WIDTH)
+    jobs = {
+        f"n_layers={layers}-seed={seed}": functools.partial(_imitated, work, seed, layers)
+        for layers in ((1,) if work.quick else (1, 2))
+        for seed in rewarded.seed
+    }
+    taught = work.jobs("imitation", jobs, threads=1).drop(columns="job")
+    shared = [name for name in taught if name in rewarded]
+    table = pd.concat(
+        [rewarded[shared].assign(teacher="reward"), taught.assign(teacher="imitation")], ignore_index=True
+    )
+
+    peers = {seed: open_model(work.folder / path) for seed, path in zip(rewarded.seed, rewarded.path, strict=True)}
+    agreements = [  # an agent of the same seed began with the same weights
+        agreement(open_model(work.folder / path), [peer for other, peer in peers.items() if other != seed])
+        for seed, path in zip(table.seed, table.path, strict=True)
+    ]
+    leads = {f"{score}_lead": table[score] - table[f"{score}_null"] for score in ("order", "top1")}
+    table = table.assign(**leads).join(pd.DataFrame(agreements))
+    columns = dict.fromkeys(["teacher", *table.columns.drop("path"), *HEAD_COLUMNS, "path"])
+    return table.reindex(columns=list(columns))
+
+
+def _compression(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
+    """The accurate agents of the base length, pruned and quantised."""
+    agents = accurate(where(recipe_agents(results), length=LENGTH))
+    chosen = agents.loc[agents.d_model.isin(design.COMPRESSED_WIDTHS), ["d_model", "seed", "path"]]
+    table = _measured(work, chosen, compression)
+    return table.reindex(columns=["d_model", "seed", *COMPRESSION_COLUMNS])  # also where none is accurate
+
+
+def _repair(work: Workspace, source: Any) -> dict[str, Any]:
+    build = functools.partial(
+        repair, open_model(work.folder / source.path), workers=work.resources.workers, progress=False
+    )
+    agent, path = work.model(f"repaired-{source.path}", build)
+    proved, scores = agent.training.settings["repair"]["proved"], evaluate(agent).to_dict()
+    return {
+        "length": source.length,
+        "seed": source.seed,
+        "proved": proved,
+        **scores,
+        "source": source.path,
+        "path": path,
+    }
+
+
+def _repairs(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
+    """The most accurate agent of each length, repaired. These are no PPO results, and answer no question."""
+    sources = (design.most_accurate(cell) for _, cell in where(recipe_agents(results), d_model=WIDTH).groupby("length"))
+    jobs = {source.path: functools.partial(_repair, work, source) for source in sources}
+    return work.jobs("repairs", jobs, threads=1).drop(columns="job")
+
+
+def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
+    results = _results(work)
+    measured = {"results": results, "teachers": _teachers(work, results), "compression": _compression(work, results)}
+    return measured | {"answers": answers(measured), "repairs": _repairs(work, results)}
+
+
+def pretrained(done: Reproduction) -> list[Pretrained]:
     """The most accurate agent of each cell, with the lowest seed among equals."""
     recipe, taught = (
         where(done.results, sweep="recipe", d_model=WIDTH),
@@ -159,7 +268,7 @@ def chosen_agents(done: Reproduction) -> list[Pretrained]:
         "two-layers": (f"length {LENGTH} with two layers, by imitation", where(taught, n_layers=2)),
     }
     trained = [
-        _pretrained(done, name, f"The most accurate of {len(cell)} agents of {words}", design.most_accurate(cell))
+        _described(done, name, f"The most accurate of {len(cell)} agents of {words}", design.most_accurate(cell))
         for name, (words, cell) in cells.items()
         if len(cell)
     ]
@@ -170,14 +279,14 @@ def chosen_agents(done: Reproduction) -> list[Pretrained]:
 def _repaired(done: Reproduction, row: Any) -> Pretrained:
     name, inputs = f"agent-length{row.length}", math.factorial(row.length) - 1
     description = f"{name} after repair, so no PPO result: proved right on all {inputs:,} unsorted inputs"
-    return Pretrained(f"{name}-repaired", description, load(done.folder / row.path))
+    return Pretrained(f"{name}-repaired", description, open_model(done.folder / row.path))
 
 
-def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
+def _described(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
     inputs = f"all {row.n_inputs:,} inputs" if row.exhaustive else f"{row.n_inputs:,} sampled inputs"
     description = (
         f"{rule}: d_model {WIDTH}, seed {row.seed}; {row.wrong:,} wrong of {inputs}, order {row.order:.2f}, "
         f"top-1 {row.top1:.2f}"
     )
     run = row.path if (done.results.path == row.path).any() else None
-    return Pretrained(f"agent-{name}", description, load(done.folder / row.path), run)
+    return Pretrained(f"agent-{name}", description, open_model(done.folder / row.path), run)

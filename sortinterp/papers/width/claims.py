@@ -11,14 +11,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from sortinterp.papers.study import Tables
+from sortinterp.papers.width.design import ACCURATE, LONG_STEPS, SHORT_STEPS, WIDE_ABOVE
 from sortinterp.studies import statistics
 from sortinterp.studies.claims import Claim, comparison, number
 from sortinterp.studies.statistics import PLATEAU_FROM, Estimate
-
-ACCURATE = 0.99
-WIDE_ABOVE = 16
-LONG_STEPS = 10_000_000
-SHORT_STEPS = {6: 1_000_000, 8: 2_000_000}
 
 # The paper's two tables.
 ACCURACY = {(6, 1_000_000): 0.967, (6, LONG_STEPS): 0.955, (8, 2_000_000): 0.743, (8, LONG_STEPS): 0.907}
@@ -47,9 +44,9 @@ class Agents:
         return self.mean(self.runs[score] - self.runs[f"{score}_null"], group)
 
 
-def width_claims(runs: pd.DataFrame) -> list[Claim]:
-    """Every claim with its verdict, from a table with a row for each agent."""
-    agents = Agents(runs)
+def claims(tables: Tables) -> list[Claim]:
+    """Every claim with its verdict, from the results, which have a row for each agent."""
+    agents = Agents(tables["results"])
     return [claim for part in (_accuracy, _levelling, _order, _top_k, _trap) for claim in part(agents)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from sortinterp.papers.width.claims import ACCURATE, LONG_STEPS
+from sortinterp.papers.width.design import ACCURATE, LONG_STEPS
 from sortinterp.studies import statistics
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels

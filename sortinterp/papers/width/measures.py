@@ -1,18 +1,44 @@
-"""The agents of the width study that ship with the package. Rules choose them, and their descriptions are measured."""
+"""What the width study measures on each agent, and the agents that ship. Rules choose those."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from sortinterp.papers.study import Pretrained, Reproduction
-from sortinterp.papers.width.claims import ACCURATE, LONG_STEPS
+from sortinterp.papers.width.design import ACCURATE, LONG_STEPS
+from sortinterp.papers.workspace import Workspace
+from sortinterp.probes.agents.causal import causal_tests
+from sortinterp.probes.agents.failures import failures
 from sortinterp.probes.tables import share_text
-from sortinterp.workflows.loading import load
+from sortinterp.workflows.loading import load as open_model
 
 _HISTORY_ROWS = 2000
+
+
+def _analyses(file: Path) -> dict[str, Any]:
+    """One agent's causal tests and failures, as columns."""
+    agent = open_model(file)
+    tests, failed = causal_tests(agent).set_index("test"), failures(agent)
+    return {
+        **{f"accuracy_{test}": tests.accuracy[test] for test in tests.index if test != "baseline"},
+        **{name: tests[name]["transplant"] for name in ("donor_accuracy", "donor_agreement")},
+        **{f"{name}_null": tests[name]["baseline"] for name in ("donor_accuracy", "donor_agreement")},
+        **{name: getattr(failed, name) for name in ("n_loops", "mean_loop_length", "longest_loop")},
+        "largest_gap": failed.largest_gap_share,
+        "largest_gap_null": failed.largest_gap_null,
+    }
+
+
+def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
+    runs = work.runs["agents"]
+    analyses = work.jobs("analyses", {path: functools.partial(_analyses, work.folder / path) for path in runs.path})
+    table = runs.join(analyses.set_index("job"), on="path").sort_values(["length", "steps", "d_model", "seed"])
+    return {"results": table[[*table.columns.drop("path"), "path"]]}
 
 
 def _median(group: pd.DataFrame, score: str) -> pd.DataFrame:
@@ -23,7 +49,7 @@ def _highest(group: pd.DataFrame, score: str) -> pd.DataFrame:
     return group.sort_values(score, ascending=False, kind="stable")
 
 
-def story_agents(done: Reproduction) -> list[Pretrained]:
+def pretrained(done: Reproduction) -> list[Pretrained]:
     """The first agent of each ranking; a ranking that is empty gives none."""
     runs = done.results
     six, eight = runs[runs.length == 6], runs[(runs.length == 8) & (runs.steps == LONG_STEPS) & (runs.d_model == 32)]
@@ -55,11 +81,11 @@ def story_agents(done: Reproduction) -> list[Pretrained]:
             eight[eight.accuracy < ACCURATE].sort_values("accuracy"),
         ),
     }
-    return [_pretrained(done, name, rule, ranked.iloc[0]) for name, (rule, ranked) in rankings.items() if len(ranked)]
+    return [_described(done, name, rule, ranked.iloc[0]) for name, (rule, ranked) in rankings.items() if len(ranked)]
 
 
-def _pretrained(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
-    agent = load(done.folder / row.path)
+def _described(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
+    agent = open_model(done.folder / row.path)
     history = agent.training.history
     stride = -(-len(history["step"]) // _HISTORY_ROWS)  # a long run's whole history would outweigh its weights
     thinned = {column: values[::-stride][::-1].copy() for column, values in history.items()}

@@ -8,21 +8,20 @@ import numpy as np
 import pandas as pd
 
 from sortinterp import views
-from sortinterp.papers.page import study_page
+from sortinterp.papers.page import add_agent, best_agent, study_page
 from sortinterp.papers.study import Reproduction
-from sortinterp.papers.width import claims as width_claims
 from sortinterp.papers.width import figures
+from sortinterp.papers.width.claims import ACCURACY, TOP_K, Agents
+from sortinterp.papers.width.design import ACCURATE, HEADLINE
 from sortinterp.probes.tables import share_text
 from sortinterp.studies.statistics import Estimate
 from sortinterp.sweeps.summaries import cell_means
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import View
 from sortinterp.views.runs.sweeps import compact
-from sortinterp.workflows.loading import load
-from sortinterp.workflows.report import add_agent, best_agent
+from sortinterp.workflows.loading import load as open_model
 
 _PAPER = "Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task"
-_SCORES = ("accuracy", "order", "order_null", "top1", "top1_null", "top2", "top2_null")
 _PATHS = {
     "accuracy_ov_position_only": "Values see only positions",
     "accuracy_qk_token_only": "Keys see only tokens",
@@ -37,7 +36,7 @@ _ROWS = {
 }
 
 
-def width_page(done: Reproduction) -> Page:
+def page(done: Reproduction) -> Page:
     runs = done.results
     introduction = (
         f"This run trained {len(runs)} one-layer attention-only transformers with PPO to sort by adjacent swaps, to "
@@ -45,36 +44,36 @@ def width_page(done: Reproduction) -> Page:
         "encodes the order of the tokens, and the agent swaps where that row has its largest gap. Every score is over "
         "all the unsorted inputs. Accurate means right on 99% of them or more, and wide a width above 16."
     )
-    page = study_page(done, "Does width build a better world model?", introduction)
-    _add_observations(page, runs)
-    _add_single_agents(page, done)
-    _add_causes_and_failures(page, runs)
-    page.section("Every cell")
-    page.table(cell_means(runs, _SCORES), "Means over seeds", formats=dict.fromkeys(_SCORES, share_text))
-    return page
+    report = study_page(done, "Does width build a better world model?", introduction)
+    _add_observations(report, runs)
+    _add_single_agents(report, done)
+    _add_causes_and_failures(report, runs)
+    report.section("Every cell")
+    report.table(cell_means(runs, HEADLINE), "Means over seeds", formats=dict.fromkeys(HEADLINE, share_text))
+    return report
 
 
-def _add_observations(page: Page, runs: pd.DataFrame) -> None:
-    agents = width_claims.Agents(runs)
+def _add_observations(report: Page, runs: pd.DataFrame) -> None:
+    agents = Agents(runs)
     caption = (
         "A swap is right if its pair is out of order. Short runs have 1M steps at length 6 and 2M at length 8, and "
         "long runs 10M. The figures on attention pool the two."
     )
-    page.section("Accuracy").view(figures.accuracy(runs), caption)
-    page.table(_accuracy_table(agents), "Table 1. Mean accuracy over all widths").view(figures.perfect_share(runs))
+    report.section("Accuracy").view(figures.accuracy(runs), caption)
+    report.table(_accuracy_table(agents), "Table 1. Mean accuracy over all widths").view(figures.perfect_share(runs))
 
-    page.section("Observation 1: order")
+    report.section("Observation 1: order")
     caption = (
         "Order is the share of pairs that attention ranks as their tokens do, or as their reverse if that is more."
     )
-    page.view(figures.order(runs), caption).view(figures.reversed_share(runs))
+    report.view(figures.order(runs), caption).view(figures.reversed_share(runs))
 
-    page.section("Observation 2: the largest gap").paragraph(
+    report.section("Observation 2: the largest gap").paragraph(
         "If attention is ordered, every correct swap sits at a large gap. So the null here is a correct swap chosen "
         "at random, and the observation says something only above it. The paper gives no null."
     )
-    page.view(figures.top_k(runs)).table(_top_k_table(agents), "Table 2. Accurate agents of all widths")
-    page.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs))
+    report.view(figures.top_k(runs)).table(_top_k_table(agents), "Table 2. Accurate agents of all widths")
+    report.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs))
 
 
 def _in_words(estimate: Estimate) -> str | None:
@@ -82,17 +81,17 @@ def _in_words(estimate: Estimate) -> str | None:
     return f"{estimate.value:.1%}{interval}" if estimate.count else None
 
 
-def _accuracy_table(agents: width_claims.Agents) -> pd.DataFrame:
+def _accuracy_table(agents: Agents) -> pd.DataFrame:
     rows = []
-    for (length, steps), paper in width_claims.ACCURACY.items():
+    for (length, steps), paper in ACCURACY.items():
         ours = agents.mean(agents.runs.accuracy, agents.of_length[length] & (agents.runs.steps == steps))
         rows.append((length, compact(steps), f"{paper:.1%}", _in_words(ours), ours.count))
     return pd.DataFrame(rows, columns=["Length", "Steps", "Paper", "Ours (95% interval)", "Agents"])
 
 
-def _top_k_table(agents: width_claims.Agents) -> pd.DataFrame:
+def _top_k_table(agents: Agents) -> pd.DataFrame:
     rows = []
-    for (length, score), paper in width_claims.TOP_K.items():
+    for (length, score), paper in TOP_K.items():
         group = agents.of_length[length] & agents.accurate
         ours, null = (agents.mean(agents.runs[name], group) for name in (score, f"{score}_null"))
         rows.append((length, f"Top-{score[-1]}", f"{paper:.1%}", _in_words(ours), _in_words(null), ours.count))
@@ -110,35 +109,35 @@ def _numbered(number: int | str, figure: Any) -> View:
     return figure.update_layout(title_text=f"Figure {number}. {figure.layout.title.text}")
 
 
-def _add_single_agents(page: Page, done: Reproduction) -> None:
+def _add_single_agents(report: Page, done: Reproduction) -> None:
     runs = done.results[done.results.length == done.results.length.min()]
     best, worst = best_agent(runs), runs.loc[runs.accuracy.idxmin()]
-    others = runs[runs.accuracy >= width_claims.ACCURATE].drop(best.name, errors="ignore")
-    agent = load(done.folder / best.path)
+    others = runs[runs.accuracy >= ACCURATE].drop(best.name, errors="ignore")
+    agent = open_model(done.folder / best.path)
 
-    page.section("Single agents").paragraph(f"The best-ordered of the most accurate agents has {_described(best)}.")
-    page.view(_numbered(5, views.attention_matrix(agent)), "The best-ordered agent, on the sorted input.")
-    page.view(_numbered(6, views.attention_by_token(agent)), "The best-ordered agent.")
+    report.section("Single agents").paragraph(f"The best-ordered of the most accurate agents has {_described(best)}.")
+    report.view(_numbered(5, views.attention_matrix(agent)), "The best-ordered agent, on the sorted input.")
+    report.view(_numbered(6, views.attention_by_token(agent)), "The best-ordered agent.")
     if len(others):
         drawn = others.iloc[np.random.default_rng(0).integers(len(others))]
-        figure = views.attention_by_token(load(done.folder / drawn.path))
-        page.view(_numbered(7, figure), f"An accurate agent drawn at random; {_described(drawn)}.")
-    page.view(_numbered("8a", views.training_curve(agent, "value_loss")), "The best-ordered agent.")
-    figure = views.training_curve(load(done.folder / worst.path), "value_loss")
-    page.view(_numbered("8b", figure), f"The least accurate agent; {_described(worst)}.")
-    add_agent(page.section("Inside the best-ordered agent"), agent)
+        figure = views.attention_by_token(open_model(done.folder / drawn.path))
+        report.view(_numbered(7, figure), f"An accurate agent drawn at random; {_described(drawn)}.")
+    report.view(_numbered("8a", views.training_curve(agent, "value_loss")), "The best-ordered agent.")
+    figure = views.training_curve(open_model(done.folder / worst.path), "value_loss")
+    report.view(_numbered("8b", figure), f"The least accurate agent; {_described(worst)}.")
+    add_agent(report.section("Inside the best-ordered agent"), agent)
 
 
-def _add_causes_and_failures(page: Page, runs: pd.DataFrame) -> None:
-    page.section("Causal tests").paragraph(
+def _add_causes_and_failures(report: Page, runs: pd.DataFrame) -> None:
+    report.section("Causal tests").paragraph(
         "The paper's evidence is correlation. If its account is right, keys need only tokens and values only "
         "positions, and an agent that is given the attention row of another input makes that input's swap."
     )
     null = "accuracy_null", "Null: a random swap"
-    page.view(figures.alterations(runs, "Keeping one path of QK or of OV", _PATHS, null))
-    page.view(figures.alterations(runs, "Replacing the last row of attention", _ROWS, null))
-    page.section("Failures").paragraph(
+    report.view(figures.alterations(runs, "Keeping one path of QK or of OV", _PATHS, null))
+    report.view(figures.alterations(runs, "Replacing the last row of attention", _ROWS, null))
+    report.section("Failures").paragraph(
         "Each right swap removes exactly one inversion, so greed alone cannot trap an agent. An agent fails to sort "
         "only where its wrong swaps close a loop."
     )
-    page.view(figures.failure_modes(runs))
+    report.view(figures.failure_modes(runs))

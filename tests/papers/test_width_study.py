@@ -6,7 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sortinterp.papers.width.claims import width_claims
+import sortinterp as si
+from sortinterp.papers.study import Sweep
+from sortinterp.papers.width import design as width
+from sortinterp.papers.width.claims import claims
+from sortinterp.sweeps.sweep import Resources, plan_grids
+from tests.browser import browser  # noqa: F401
 
 WIDTHS = [2, 4, 6, 8, 16, 24, 32, 64]
 
@@ -29,7 +34,7 @@ def made_up_agent(length, steps, width, seed):
 def judged():
     cells = [(6, 10**6), (6, 10**7), (8, 2 * 10**6), (8, 10**7)]
     rows = [made_up_agent(*cell, width, seed) for cell, width, seed in itertools.product(cells, WIDTHS, range(20))]
-    return width_claims(pd.DataFrame(rows))
+    return claims({"results": pd.DataFrame(rows)})
 
 
 @pytest.mark.parametrize(
@@ -56,3 +61,26 @@ def judged():
 def test_a_claim_is_about_the_agents_that_it_names(judged, words, value, count, verdict):
     (claim,) = (each for each in judged if words in each.claim)
     assert (claim.ours.value, claim.ours.count, claim.verdict) == (pytest.approx(value), count, verdict)
+
+
+def test_the_width_study_runs_end_to_end_on_a_smaller_grid(tmp_path, monkeypatch, browser):  # noqa: F811
+    grid = {"length": 6, "d_model": [8, 32], "seed": [0, 1], "steps": 1_000_000}
+    monkeypatch.setattr(width, "sweeps", lambda _: {"agents": Sweep("agent", [grid])})
+    done = si.reproduce("width", tmp_path, quick=True)
+    row = done.results.iloc[-1]
+    tests = si.causal_tests(si.load(tmp_path / row.path)).set_index("test")
+    assert (row.accuracy_ideal_row, row.donor_accuracy) == (
+        tests.accuracy["ideal_row"],
+        tests.donor_accuracy["transplant"],
+    )
+    assert set(done.claims[done.claims.claim.str.contains("length 8|10M")].verdict) == {"Not tested"}
+    with browser.open(done.report) as visit:
+        text = visit.page.inner_text("body")
+    assert all(f"Figure {number}." in text for number in [*range(1, 8), "8a", "8b"])
+    assert all(f"Table {number}." in text for number in (1, 2))
+
+
+def test_the_full_width_grid_holds_the_quick_one():
+    quick, full = (plan_grids("agent", width.sweeps(each)["agents"].grids, Resources()) for each in (True, False))
+    assert (len(quick), len(full), sum(each.run.steps for each in full)) == (36, 480, 2_760_000_000)
+    assert {each.name for each in quick} < {each.name for each in full}

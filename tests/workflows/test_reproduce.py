@@ -6,8 +6,7 @@ import pytest
 import sortinterp as si
 from sortinterp import cli
 from sortinterp.papers.page import study_page
-from sortinterp.papers.study import Pretrained, Study, Sweep
-from sortinterp.papers.width import design as width
+from sortinterp.papers.study import Pretrained, Sweep
 from sortinterp.studies import claims, statistics
 from sortinterp.workflows import catalogue
 from sortinterp.workflows.shipping import ship
@@ -49,7 +48,8 @@ class Toy:
 @pytest.fixture
 def toy(monkeypatch):
     toy = Toy()
-    monkeypatch.setattr(width, "STUDY", Study(toy.sweeps, toy.tabulate, toy.claims, toy.page, toy.pretrained))
+    for part in ("design.sweeps", "measures.tabulate", "measures.pretrained", "claims.claims", "page.page"):
+        monkeypatch.setattr(f"sortinterp.papers.width.{part}", getattr(toy, part.partition(".")[2]))
     return toy
 
 
