@@ -16,12 +16,12 @@ import pandas as pd
 
 from sortinterp.cores import available_cores
 from sortinterp.files import write_atomically
+from sortinterp.models.loading import open_model
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.models.storage import SUFFIX
 from sortinterp.progress import progress_bar
 from sortinterp.sweeps import workers as parallel
 from sortinterp.sweeps.sweep import Resources
-from sortinterp.workflows.loading import load as open_model
 
 Job = Callable[[], Any]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sortinterp import rasp
+from sortinterp.models.loading import open_model
 from sortinterp.models.sorter import Sorter
 from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, SPARSE_L1, SWEEP, THRESHOLD
 from sortinterp.papers.study import Pretrained, Reproduction
@@ -20,7 +21,6 @@ from sortinterp.probes.llc.estimate import estimate_llc
 from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.sorter_scores import evaluate_sorter
 from sortinterp.probes.weights.compression import low_rank
-from sortinterp.workflows.loading import load as open_model
 
 
 def at_step(sorter: Sorter, step: int) -> Sorter:

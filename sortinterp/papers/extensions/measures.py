@@ -15,6 +15,7 @@ from scipy.linalg import block_diag
 from sortinterp.models.agent import Agent
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import fold
+from sortinterp.models.loading import open_model
 from sortinterp.models.network import Network
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS, answers
@@ -31,7 +32,6 @@ from sortinterp.proofs.repair import repair
 from sortinterp.tasks.permutations import permutations
 from sortinterp.training.imitation import imitate
 from sortinterp.training.ppo.runs import initial_agent
-from sortinterp.workflows.loading import load as open_model
 
 Row = dict[str, Any]
 SAMPLES = 4096  # the inputs of the causal tests and ablations

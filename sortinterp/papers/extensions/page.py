@@ -5,6 +5,7 @@ from __future__ import annotations
 import pandas as pd
 
 from sortinterp import views
+from sortinterp.models.loading import open_model
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS
 from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, recipe_agents, where
@@ -17,7 +18,6 @@ from sortinterp.probes.tables import share_text
 from sortinterp.studies import answers, statistics
 from sortinterp.views.core.pages import Page, Tone
 from sortinterp.views.runs.sweeps import compact
-from sortinterp.workflows.loading import load as open_model
 
 _TONES: dict[str, Tone] = {
     answers.YES: "good",

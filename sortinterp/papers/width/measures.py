@@ -9,13 +9,13 @@ from typing import Any
 
 import pandas as pd
 
+from sortinterp.models.loading import open_model
 from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.width.design import ACCURATE, LONG_STEPS
 from sortinterp.papers.workspace import Workspace
 from sortinterp.probes.agents.causal import causal_tests
 from sortinterp.probes.agents.failures import failures
 from sortinterp.probes.tables import share_text
-from sortinterp.workflows.loading import load as open_model
 
 _HISTORY_ROWS = 2000
 

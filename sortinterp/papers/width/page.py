@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sortinterp import views
+from sortinterp.models.loading import open_model
 from sortinterp.papers.page import add_agent, best_agent, study_page
 from sortinterp.papers.study import Reproduction
 from sortinterp.papers.width import figures
@@ -19,7 +20,6 @@ from sortinterp.sweeps.summaries import cell_means
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import View
 from sortinterp.views.runs.sweeps import compact
-from sortinterp.workflows.loading import load as open_model
 
 _PAPER = "Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task"
 _PATHS = {
