@@ -18,7 +18,7 @@ from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.runs import plan_run
 from sortinterp.training.ppo.settings import PPOSettings
-from sortinterp.training.ppo.torch_engine import draws
+from sortinterp.training.ppo.torch_engine import rollout as draws
 from sortinterp.training.ppo.torch_engine.engine import TorchEngine
 from sortinterp.training.ppo.torch_engine.rollout import sampler
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
