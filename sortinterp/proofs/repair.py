@@ -15,11 +15,11 @@ from sortinterp.probes.hooks import probed_agent
 from sortinterp.progress import progress_bar
 from sortinterp.proofs.certificates import Certificate, certify_by, checked_workers, chosen_methods, deadline_after
 from sortinterp.proofs.search import CounterexampleSearch, climb
-from sortinterp.tasks.permutations import mixed_inputs
 from sortinterp.training.imitation import MAX_STEPS, Imitator, stage_generator, stage_seed, trainable_architecture
 
 _ROUND_STEPS = 100  # between two searches
 _HALF_BATCH = 128  # a batch is half hard inputs, and half fresh ones, so that the rest is not forgotten
+_NEARLY_SORTED = 0.5  # the share of the fresh ones
 _CLIMBS = 16
 _POOL = 2**13
 _CLEAN_ROUNDS = 10  # searches in a row that find no error, before a proof is tried
@@ -67,30 +67,30 @@ def repair(
     rate = checks.real("learning_rate", learning_rate, 0, above=True)
     max_steps, deadline = checks.whole("max_steps", max_steps, 0, MAX_STEPS), deadline_after(time_limit)
 
-    course = _Course(start, stage_generator(start, seed), rate)
-    certificate = certify_by(course.current(), methods, deadline, workers, progress)
+    trainer = _HardInputTrainer(start, stage_generator(start, seed), rate)
+    certificate = certify_by(trainer.current(), methods, deadline, workers, progress)
     with progress_bar(max_steps, "repairing", "step", progress, leave=False) as bar:
-        while certificate.counterexample and course.imitator.steps < max_steps and time.monotonic() < deadline:
-            course.add_counterexample(certificate.counterexample)
+        while certificate.counterexample and trainer.imitator.steps < max_steps and time.monotonic() < deadline:
+            trainer.add_counterexample(certificate.counterexample)
             clean = 0
-            while clean < _CLEAN_ROUNDS and course.imitator.steps < max_steps and time.monotonic() < deadline:
-                steps = min(_ROUND_STEPS, max_steps - course.imitator.steps)
-                clean = clean + 1 if course.round(steps) > 0 else 0
+            while clean < _CLEAN_ROUNDS and trainer.imitator.steps < max_steps and time.monotonic() < deadline:
+                steps = min(_ROUND_STEPS, max_steps - trainer.imitator.steps)
+                clean = clean + 1 if trainer.round(steps) > 0 else 0
                 bar.update(steps)
-            certificate = certify_by(course.current(), methods, deadline, workers, progress)
+            certificate = certify_by(trainer.current(), methods, deadline, workers, progress)
 
     if not certificate:
-        warnings.warn(_shortfall(certificate, course.imitator.steps), UnprovedWarning, stacklevel=2)
+        warnings.warn(_unproved_message(certificate, trainer.imitator.steps), UnprovedWarning, stacklevel=2)
     settings = {"learning_rate": rate, "proved": bool(certificate), "method": certificate.method}
-    return course.imitator.agent("repair", seed, settings, course.history())
+    return trainer.imitator.agent("repair", seed, settings, trainer.history())
 
 
-class _Course:
+class _HardInputTrainer:
     """An agent in training, and the hard inputs that have been found for it, newest first."""
 
     def __init__(self, start: Agent, generator: np.random.Generator, learning_rate: float) -> None:
         self.imitator = Imitator(start)
-        self._generator, self._learning_rate, self._length = generator, learning_rate, start.length
+        self._generator, self._learning_rate, self._task = generator, learning_rate, start.task
         self._pool = np.empty((0, start.length), np.int64)
         self._rows: list[tuple[float, ...]] = []
 
@@ -98,14 +98,14 @@ class _Course:
         return Agent(self.imitator.network())
 
     def add_counterexample(self, ranks: list[int]) -> None:
-        """Errors come in clusters, so keep its wrong neighbours too."""
+        """Add a wrong input to the pool, with its hardest neighbours, since errors come in clusters."""
         copies = np.tile(ranks, (_HALF_BATCH, 1))
         self._climb_from(copies)
         self._keep(copies)
 
     def round(self, steps: int) -> float:
         """Train, then search for new hard inputs. Returns the least margin among them."""
-        fresh = mixed_inputs(self._generator, steps * _HALF_BATCH, self._length).reshape(steps, _HALF_BATCH, -1)
+        fresh = self._task.sample(self._generator, steps * _HALF_BATCH, _NEARLY_SORTED).reshape(steps, _HALF_BATCH, -1)
         measures = [self.imitator.update(np.vstack([half, self._hard()]), self._learning_rate) for half in fresh]
         margin = self._climb_from(np.vstack([fresh[-1], self._hard()]))
         self._rows.append((self.imitator.steps, *np.mean(measures, axis=0), margin))
@@ -127,7 +127,7 @@ class _Course:
         self._pool = np.vstack([inputs, self._pool])[:_POOL]
 
 
-def _shortfall(certificate: Certificate, steps: int) -> str:
+def _unproved_message(certificate: Certificate, steps: int) -> str:
     if certificate.counterexample is not None:
         return (
             f"after {steps:,} steps of repair the agent is still wrong on {certificate.counterexample}. "

@@ -8,8 +8,7 @@ from jaxtyping import Int
 
 from sortinterp import checks
 from sortinterp.tasks.inputs import as_batch, ranks
-from sortinterp.tasks.permutations import checked_length, descents, random_unsorted
-from sortinterp.tasks.swap import SHAPING, SORTED_REWARD, STEP_REWARD
+from sortinterp.tasks.swap import SHAPING, SwapTask
 
 Tokens = Int[np.ndarray, " length"]
 
@@ -27,33 +26,34 @@ class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
     metadata = {"render_modes": ["ansi", "human", "rgb_array"], "render_fps": 4}  # noqa: RUF012 (Gymnasium's convention)
 
     def __init__(self, length: int = 6, reward: str = "sparse", render_mode: str | None = None) -> None:
-        self.length = checked_length(length)
+        self.task = SwapTask(length)
+        self.length = self.task.length
         self.render_mode = checks.one_of("render_mode", render_mode, [None, *self.metadata["render_modes"]])
-        self.observation_space = gymnasium.spaces.MultiDiscrete(np.full(self.length, self.length))
-        self.action_space = gymnasium.spaces.Discrete(self.length - 1)
-        self._shaping = SHAPING[checks.one_of("reward", reward, SHAPING)]
+        self.observation_space = gymnasium.spaces.MultiDiscrete(np.full(self.length, self.task.n_tokens))
+        self.action_space = gymnasium.spaces.Discrete(self.task.n_actions)
+        self._reward = checks.one_of("reward", reward, SHAPING)
         self._tokens = np.arange(self.length)
-        self._last_swap: int | None = None
+        self._last_action: int | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Tokens, dict[str, Any]]:
         super().reset(seed=seed)
         checks.known_settings(options or {}, ["start"])
         if options:
             start = ranks(as_batch(options["start"]).values, self.length)
-            if len(start) != 1 or not descents(start).any():
+            if len(start) != 1 or self.task.distance(start[0]) == 0:
                 raise ValueError(f"an episode starts from one unsorted sequence, but got {options['start']!r}.")
         else:
-            start = random_unsorted(self.np_random, 1, self.length)
-        self._tokens, self._last_swap = start[0], None
+            start = self.task.sample(self.np_random, 1)
+        self._tokens, self._last_action = start[0], None
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Tokens, float, bool, bool, dict[str, Any]]:
-        swap = self._last_swap = checks.whole("action", action, 0, self.length - 2)
-        left, right = self._tokens[swap : swap + 2]
-        self._tokens[swap : swap + 2] = right, left
-        terminated = not descents(self._tokens).any()
-        reward = (SORTED_REWARD if terminated else STEP_REWARD) + (self._shaping if left > right else -self._shaping)
-        return self._observe(), reward, terminated, False, {}
+        self._last_action = checks.whole("action", action, 0, self.task.n_actions - 1)
+        (state,), (reward,), (is_sorted,) = self.task.step(
+            self._tokens[None], np.array([self._last_action]), self._reward
+        )
+        self._tokens = state
+        return self._observe(), float(reward), bool(is_sorted), False, {}
 
     def render(self) -> Any:
         """The sequence as text, with the pair that was last swapped in brackets; or as a picture of bars."""
@@ -64,9 +64,9 @@ class AdjacentSwap(gymnasium.Env[np.ndarray, Any]):
             is_bar = np.arange(self.length)[::-1, None] <= self._tokens
             return np.where(is_bar[..., None], _BAR, _BACKGROUND).astype(np.uint8).repeat(16, axis=0).repeat(16, axis=1)
         items = [str(token) for token in self._tokens]
-        if self._last_swap is not None:
-            items[self._last_swap] = "[" + items[self._last_swap]
-            items[self._last_swap + 1] += "]"
+        if self._last_action is not None:
+            left, right = self.task.swaps[self._last_action]
+            items[left], items[right] = "[" + items[left], items[right] + "]"
         if self.render_mode == "ansi":
             return " ".join(items)
         print(*items)

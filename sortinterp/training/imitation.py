@@ -1,4 +1,8 @@
-"""Training an agent on the correct swaps themselves, in place of a reward."""
+"""Training an agent on the correct moves themselves, in place of a reward.
+
+For one layer, the pass, its gradient and Adam are written out in NumPy. That trains an agent in less time than the
+import of torch takes; `autograd_forward` serves every other case, and the tests hold both against the real model.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,11 @@ from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.network import Network, Weights, check_finite
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
-from sortinterp.tasks.permutations import descents, mixed_inputs
-from sortinterp.training.common import checked_device
+from sortinterp.tasks.swap import SwapTask
+from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
 from sortinterp.training.ppo.runs import (
-    TrainingDiverged,
     architecture_to_train,
     check_agent_architecture,
-    checked_snapshots,
     initial_agent,
 )
 
@@ -32,6 +34,15 @@ if TYPE_CHECKING:
 MAX_STEPS = 10**7
 MAX_BATCH = 2**16
 _DRAWN_AT_ONCE = 2**13
+_BETAS = (0.9, 0.99)
+_EPSILON = 1e-8
+_MAX_GRAD_NORM = 1.0
+_LEAST_EXPONENT = -40.0  # what lies below adds nothing in float32, and would make slow denormal numbers
+
+Backward = Callable[[Float[np.ndarray, "action batch"]], Weights]
+"""Takes the gradient of a loss by the logits, and returns its gradient by each weight."""
+
+Forward = Callable[[Weights, Int[np.ndarray, "batch length"]], tuple[Float[np.ndarray, "action batch"], Backward]]
 
 
 def imitate(
@@ -47,7 +58,7 @@ def imitate(
     snapshots: Iterable[int] = (),
     progress: bool | None = None,
 ) -> Agent:
-    """Train an agent by supervision: the loss is -log of the total probability that it gives to correct swaps.
+    """Train an agent by supervision: the loss is -log of the total probability that it gives to correct moves.
 
     Args:
         config: A config from `agent_config`, or an agent whose weights to start from. That agent is left as it is.
@@ -57,7 +68,7 @@ def imitate(
         learning_rate: Adam's.
         anneal_lr: Whether the learning rate falls in a line to zero.
         batch_size: The inputs in each step.
-        nearly_sorted: The share of inputs that have few correct swaps, as near the end of a sort. The rest are
+        nearly_sorted: The share of inputs that have few correct moves, as near the end of a sort. The rest are
             uniform.
         device: `"cpu"` unless named, or any torch device.
         snapshots: Steps at which to keep a copy of the agent, in `.snapshots`.
@@ -85,7 +96,7 @@ def imitate(
     }
     start = config if isinstance(config, Agent) else initial_agent(architecture, seed)
     imitator = Imitator(start, checked_device(device))
-    batches = _batches(stage_generator(start, seed), start.length, settings["batch_size"], settings["nearly_sorted"])
+    batches = _batches(stage_generator(start, seed), start.task, settings["batch_size"], settings["nearly_sorted"])
     rates = settings["learning_rate"] * (1 - settings["anneal_lr"] * np.arange(steps) / max(steps, 1))
     losses, accuracies = np.empty((2, steps), np.float32)
     taken = {0: imitator.network()} if 0 in kept else {}
@@ -121,32 +132,28 @@ def stage_generator(start: Agent, seed: int) -> np.random.Generator:
 
 
 def _batches(
-    generator: np.random.Generator, length: int, size: int, nearly_sorted: float
+    generator: np.random.Generator, task: SwapTask, size: int, nearly_sorted: float
 ) -> Iterator[Int[np.ndarray, "batch length"]]:
     while True:
-        drawn = mixed_inputs(generator, size * max(1, _DRAWN_AT_ONCE // size), length, nearly_sorted)
-        yield from drawn.reshape(-1, size, length)
-
-
-_BETAS = (0.9, 0.99)
-_EPSILON = 1e-8
-_MAX_GRAD_NORM = 1.0
+        drawn = task.sample(generator, size * max(1, _DRAWN_AT_ONCE // size), nearly_sorted)
+        yield from drawn.reshape(-1, size, task.length)
 
 
 def imitation_loss(
-    logits: Float[np.ndarray, "swap batch"], right: Bool[np.ndarray, "swap batch"]
-) -> tuple[float, Float[np.ndarray, "swap batch"]]:
-    """The mean of -log(the total probability of the right swaps), and its gradient. No right swap is preferred."""
-    log_total, policy = _normalised(logits)
-    log_right, target = _normalised(np.where(right, logits, -np.inf))
+    logits: Float[np.ndarray, "action batch"], right: Bool[np.ndarray, "action batch"]
+) -> tuple[float, Float[np.ndarray, "action batch"]]:
+    """The mean of -log(the total probability of the correct moves), and its gradient. None of them is preferred."""
+    log_total, policy = _softmax(logits)
+    log_right, target = _softmax(np.where(right, logits, -np.inf))
     return float((log_total - log_right).mean()), (policy - target) / logits.shape[1]
 
 
-def _normalised(
-    logits: Float[np.ndarray, "swap batch"],
-) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "swap batch"]]:
+def _softmax(
+    logits: Float[np.ndarray, "action batch"],
+) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "action batch"]]:
+    """The log of the softmax's denominator, and the probabilities."""
     top = logits.max(axis=0)
-    weights = np.exp(np.maximum(logits - top, LEAST_EXPONENT))
+    weights = np.exp(np.maximum(logits - top, _LEAST_EXPONENT))
     total = weights.sum(axis=0)
     return top + np.log(total), weights / total
 
@@ -156,7 +163,7 @@ class Imitator:
 
     def __init__(self, start: Agent, device: str = "cpu") -> None:
         self._start, self._device, self._architecture = start, device, start.network.architecture
-        weights = start.network.weights()
+        self._task, weights = start.task, start.network.weights()
         check_finite(weights)
         self._flat = np.concatenate([array.ravel() for array in weights.values()], dtype=np.float32)
         parts = np.split(self._flat, np.cumsum([array.size for array in weights.values()])[:-1])
@@ -170,7 +177,7 @@ class Imitator:
 
     def update(self, tokens: Int[np.ndarray, "batch length"], learning_rate: float) -> tuple[float, float]:
         """Take one step on unsorted permutations. Returns the loss and the accuracy on them before it."""
-        right = np.ascontiguousarray(descents(tokens).T)
+        right = np.ascontiguousarray(self._task.correct(tokens).T)
         with np.errstate(all="ignore"):  # divergence is reported below
             logits, backward = self._forward(self._weights, tokens)
             loss, d_logits = imitation_loss(logits, right)
@@ -210,18 +217,10 @@ class Imitator:
         return Agent(self.network(), training=training, critic=critic and critic.copy())
 
 
-Backward = Callable[[Float[np.ndarray, "swap batch"]], Weights]
-"""Takes the gradient of a loss by the logits, and returns its gradient by each weight."""
-
-Forward = Callable[[Weights, Int[np.ndarray, "batch length"]], tuple[Float[np.ndarray, "swap batch"], Backward]]
-
-LEAST_EXPONENT = -40.0  # what lies below adds nothing in float32, and would make slow denormal numbers
-
-
 def folded_forward(
     weights: Weights, tokens: Int[np.ndarray, "batch length"]
-) -> tuple[Float[np.ndarray, "swap batch"], Backward]:
-    """The pass of `models.folding`, with samples on the last axis so that every loop is long."""
+) -> tuple[Float[np.ndarray, "action batch"], Backward]:
+    """The logits of a one-layer agent, and their backward pass. Samples lie on the last axis, for long loops."""
     w = {name.rpartition(".")[2]: array for name, array in weights.items()}
     (batch, length), heads, scale = tokens.shape, len(w["W_Q"]), 1 / math.sqrt(w["W_Q"].shape[-1])
     sources, last = np.vstack([w["W_E"], w["W_pos"]]), w["W_E"] + w["W_pos"][-1]
@@ -244,11 +243,11 @@ def folded_forward(
         return spread
 
     scores = by_position(keys @ queries.mT @ is_last)
-    pattern = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), LEAST_EXPONENT))
+    pattern = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), _LEAST_EXPONENT))
     pattern /= pattern.sum(axis=1, keepdims=True)
     attended = by_source(pattern).reshape(-1, batch)
 
-    def backward(d_logits: Float[np.ndarray, "swap batch"]) -> Weights:
+    def backward(d_logits: Float[np.ndarray, "action batch"]) -> Weights:
         d_pattern = by_position((ov @ d_logits).reshape(heads, -1, batch))
         d_scores = pattern * (d_pattern - (pattern * d_pattern).sum(axis=1, keepdims=True))
         d_qk, d_direct = by_source(d_scores) @ is_last.T, is_last @ d_logits.T
@@ -278,7 +277,7 @@ def folded_forward(
 
 
 def autograd_forward(architecture: Architecture, start: Weights, device: str) -> Forward:
-    """The same for any architecture, on any torch device."""
+    """A function like `folded_forward` for any architecture, on any torch device."""
     import torch
 
     from sortinterp.models.stacked import forward_for
@@ -294,12 +293,12 @@ def autograd_forward(architecture: Architecture, start: Weights, device: str) ->
     @torch.enable_grad()
     def forward(
         weights: Weights, tokens: Int[np.ndarray, "batch length"]
-    ) -> tuple[Float[np.ndarray, "swap batch"], Backward]:
+    ) -> tuple[Float[np.ndarray, "action batch"], Backward]:
         leaves = {name: torch.tensor(array[None], device=device, requires_grad=True) for name, array in weights.items()}
         logits = run(leaves, torch.tensor(tokens, device=device)).logits[0, :, -1].T
 
         @torch.inference_mode(False)
-        def backward(d_logits: Float[np.ndarray, "swap batch"]) -> Weights:
+        def backward(d_logits: Float[np.ndarray, "action batch"]) -> Weights:
             seed = torch.tensor(d_logits, device=device)
             gradients = torch.autograd.grad(logits, list(leaves.values()), seed, materialize_grads=True)
             return {name: each[0].detach().cpu().numpy() for name, each in zip(leaves, gradients, strict=True)}

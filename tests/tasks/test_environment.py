@@ -6,7 +6,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import sortinterp as si
-from sortinterp.tasks.permutations import descents
 
 NAME = "sortinterp/AdjacentSwap-v0"
 
@@ -58,4 +57,4 @@ def test_stable_baselines3_learns_on_it_unchanged():
     envs = make_vec_env(NAME, 8, seed=0, env_kwargs={"length": 3})
     model = PPO("MlpPolicy", envs, n_steps=32, gamma=0.5, learning_rate=0.003, seed=0, device="cpu").learn(1024)
     tokens = si.permutations(3)
-    assert descents(tokens)[np.arange(5), model.predict(tokens, deterministic=True)[0]].all()
+    assert (np.diff(tokens) < 0)[np.arange(5), model.predict(tokens, deterministic=True)[0]].all()

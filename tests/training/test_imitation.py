@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.tasks.permutations import descents
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.imitation import Imitator, autograd_forward, folded_forward, imitation_loss
 from sortinterp.training.ppo.runs import initial_agent
 from sortinterp.training.ppo.settings import PPOSettings
@@ -30,13 +30,13 @@ def same_weights(one, other):
 
 def plain_loss(model, tokens):
     policy = model(torch.tensor(tokens))[:, -1].softmax(dim=1)
-    return -(policy * torch.tensor(descents(tokens))).sum(dim=1).log().mean()
+    return -(policy * torch.tensor(SwapTask(tokens.shape[1]).correct(tokens))).sum(dim=1).log().mean()
 
 
 def assert_gradient_is_autograds(agent, forward):
     tokens = si.permutations(agent.length, samples=9)
     logits, backward = forward(agent.network.weights(), tokens)
-    loss, d_logits = imitation_loss(logits, descents(tokens).T)
+    loss, d_logits = imitation_loss(logits, agent.task.correct(tokens).T)
     gradients, expected = backward(d_logits), plain_loss(agent.model, tokens)
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)

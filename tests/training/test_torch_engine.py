@@ -18,9 +18,8 @@ from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.runs import plan_run
 from sortinterp.training.ppo.settings import PPOSettings
-from sortinterp.training.ppo.torch_engine import rollout as draws
+from sortinterp.training.ppo.torch_engine import rollout
 from sortinterp.training.ppo.torch_engine.engine import TorchEngine
-from sortinterp.training.ppo.torch_engine.rollout import sampler
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, Played, assert_same_weights
 
@@ -119,23 +118,23 @@ def test_an_update_stays_on_its_device_and_reads_nothing_back(case):
 
 def test_torch_draws_the_same_bits_as_numpy():
     key, counters = streams.stream_key(3, streams.Purpose.ACTIONS), np.array([0, 1, 2**40], np.uint64)
-    bits = draws.random_bits(torch.tensor(np.array(key).view(np.int64)), torch.tensor(counters.view(np.int64)))
+    bits = rollout.random_bits(torch.tensor(np.array(key).view(np.int64)), torch.tensor(counters.view(np.int64)))
     np.testing.assert_array_equal(bits.numpy().view(np.uint64), streams.random_bits(key, counters))
 
 
 def test_draws_have_the_right_distributions():
     settings, steps = PPOSettings(num_steps=2048), torch.tensor(0)
-    source = draws.Draws([0], 4, settings, CPU)
+    source = rollout.Draws([0], 4, settings, CPU)
     numbers = lexicographic_index(source.starts(steps).transpose(2, 3).reshape(-1, 4).numpy())
     assert numbers.min() == 1
     assert stats.chisquare(np.bincount(numbers)[1:]).pvalue > 1e-3
 
-    starts = draws.Draws([0], 10, settings, CPU).starts(steps).transpose(2, 3).reshape(-1, 10).numpy()
+    starts = rollout.Draws([0], 10, settings, CPU).starts(steps).transpose(2, 3).reshape(-1, 10).numpy()
     assert (np.sort(starts) == np.arange(10)).all()
     assert stats.chisquare(np.bincount(starts[:, -1])).pvalue > 1e-3
 
     probabilities = torch.tensor([0.2, 0.5, 0.3])
-    actions = sampler(source.fractions(steps).view(1, 1, -1))(0, probabilities.log()[None, :, None])
+    actions = rollout.sampler(source.fractions(steps).view(1, 1, -1))(0, probabilities.log()[None, :, None])
     assert stats.chisquare(np.bincount(actions[0]), np.array([0.2, 0.5, 0.3]) * 16384).pvalue > 1e-3
     orders = source.orders(steps)[0]
     assert (orders.sort().values == torch.arange(16384)).all()

@@ -1,1 +1,1 @@
-"""PPO: the driver, its settings and records, and a folder for each engine."""
+"""PPO: the driver, its settings and random streams, and a folder for each engine."""

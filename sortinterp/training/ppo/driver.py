@@ -1,4 +1,4 @@
-"""Training agents with PPO: the public call, and the driver that either engine runs under."""
+"""Training agents with PPO: the public call, the loop that drives an engine, and the record that it keeps."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.models.network import Network
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
+from sortinterp.training.common import TrainingDiverged
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Engine
 from sortinterp.training.ppo.runs import (
     NEVER_SORTED,
     AgentRun,
     NeverSortedWarning,
-    TrainingDiverged,
     architecture_to_train,
     never_sorted,
     plan_run,
@@ -142,7 +142,7 @@ def _engine(runs: Sequence[AgentRun], checkpoints: Sequence[Checkpoint], pause: 
 
 
 class Record:
-    """Follows one run, which starts afresh or goes on from the agent `start`."""
+    """The schedule, history and snapshots of one run, which starts afresh or goes on from the agent `start`."""
 
     def __init__(self, run: AgentRun, start: Agent | None = None) -> None:
         self.run = run

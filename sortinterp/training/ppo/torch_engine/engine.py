@@ -1,4 +1,4 @@
-"""Driving the population's updates: eagerly on most devices, and as a replayed graph on CUDA."""
+"""PPO for a whole population: collect, estimate advantages, learn. On CUDA an update is replayed as a graph."""
 
 from __future__ import annotations
 
@@ -12,18 +12,17 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from sortinterp.models.architecture import Architecture
-from sortinterp.models.configs import critic_architecture
 from sortinterp.models.folding import architecture_obstacle
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.ppo.engines import Checkpoint, Episodes, Pair
 from sortinterp.training.ppo.runs import AgentRun
 from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, ADVANTAGE_EPSILON, CLIP_EPSILON
-from sortinterp.training.ppo.torch_engine.networks import Forward, binder
+from sortinterp.training.ppo.torch_engine.networks import ActorCritic
 from sortinterp.training.ppo.torch_engine.rollout import (
     Chooser,
     Draws,
-    collect,
-    episode_sums,
+    Environments,
+    EpisodeTensors,
     estimate_advantages,
     sampler,
 )
@@ -33,6 +32,152 @@ _CPU_POPULATION = 64  # a larger one is no faster there, and a killed sweep woul
 _CAPTURING = threading.Lock()  # CUDA allows one capture at a time in a process
 
 
+class Population(NamedTuple):
+    """The state of a population. An update changes these tensors in place, so that a CUDA graph can replay it."""
+
+    weights: Float[Tensor, "agent size"]
+    first_moments: Float[Tensor, "agent size"]
+    second_moments: Float[Tensor, "agent size"]
+    tokens: Int[Tensor, "agent length env"]
+    episode_steps: Int[Tensor, "agent env"]
+    episode_returns: Float[Tensor, "agent env"]
+    steps: Int[Tensor, ""]
+    adam_steps: Int[Tensor, ""]
+
+    @classmethod
+    def of(cls, checkpoints: Sequence[Checkpoint], networks: ActorCritic, device: torch.device) -> Population:
+        def stacked(rows: Any, dtype: torch.dtype) -> Tensor:
+            return torch.tensor(np.array(rows), dtype=dtype, device=device)
+
+        return cls(
+            weights=stacked([networks.flat(each.weights) for each in checkpoints], torch.float32),
+            first_moments=stacked([networks.flat(each.first_moments) for each in checkpoints], torch.float32),
+            second_moments=stacked([networks.flat(each.second_moments) for each in checkpoints], torch.float32),
+            tokens=stacked([each.episodes.tokens.T for each in checkpoints], torch.int64),
+            episode_steps=stacked([each.episodes.steps for each in checkpoints], torch.int64),
+            episode_returns=stacked([each.episodes.returns for each in checkpoints], torch.float32),
+            steps=stacked(checkpoints[0].steps, torch.int64),
+            adam_steps=stacked(checkpoints[0].adam_steps, torch.int64),
+        )
+
+    def checkpoints(self, networks: ActorCritic) -> list[Checkpoint]:
+        host = Population(*(tensor.cpu() for tensor in self))
+
+        def pair(row: Float[Tensor, " size"]) -> Pair:
+            actor, critic = ({name: part.numpy().copy() for name, part in each.items()} for each in networks.named(row))
+            return actor, critic
+
+        def checkpoint(agent: int) -> Checkpoint:
+            in_progress = (host.tokens[agent].T, host.episode_steps[agent], host.episode_returns[agent])
+            episodes = Episodes(*(tensor.numpy().copy() for tensor in in_progress))
+            moments = pair(host.first_moments[agent]), pair(host.second_moments[agent])
+            return Checkpoint(pair(host.weights[agent]), *moments, int(host.adam_steps), episodes, int(host.steps))
+
+        return [checkpoint(agent) for agent in range(len(host.weights))]
+
+
+class Samples(NamedTuple):
+    observations: Int[Tensor, "agent length sample"]
+    actions: Int[Tensor, "agent 1 sample"]
+    log_probabilities: Float[Tensor, "agent 1 sample"]
+    values: Float[Tensor, "agent 1 sample"]
+    advantages: Float[Tensor, "agent 1 sample"]
+
+
+class Updater:
+    """PPO for runs that differ only in their seeds. Every mean, norm and moment is an agent's own."""
+
+    def __init__(self, runs: Sequence[AgentRun], device: torch.device) -> None:
+        shape, self.settings = runs[0].architecture, runs[0].settings
+        self.networks = ActorCritic(shape, device)
+        self._environments = Environments(SwapTask(shape.n_ctx), self.settings, device)
+        self._draws = Draws([run.seed for run in runs], shape.n_ctx, self.settings, device)
+        self.pause: Callable[[], None] = lambda: None  # called often; may raise to cancel
+
+    def update(self, population: Population, learning_rate: Float[Tensor, ""]) -> Float[Tensor, "agent measure"]:
+        """One update, and its `MEASURES`. Nothing in it waits on the host."""
+        draws, steps = self._draws, population.steps
+        choose = sampler(draws.fractions(steps))
+        return self.update_with(population, learning_rate, choose, draws.starts(steps), draws.orders(steps))
+
+    @torch.no_grad()
+    def update_with(
+        self,
+        population: Population,
+        learning_rate: Float[Tensor, ""],
+        choose: Chooser,
+        starts: Int[Tensor, "agent step length env"],
+        orders: Int[Tensor, "agent epoch sample"],
+    ) -> Float[Tensor, "agent measure"]:
+        """An update with all of its randomness given."""
+        actor, critic = self.networks.forwards(population.weights)
+        episodes = EpisodeTensors(population.tokens, population.episode_steps, population.episode_returns)
+        rollout, episode_sums = self._environments.collect(actor, episodes, choose, starts, self.pause)
+        values, advantages = estimate_advantages(critic, rollout, self.settings)
+        columns = (rollout.actions, rollout.log_probabilities, values, advantages)
+        samples = Samples(rollout.observations.flatten(2), *(each.flatten(1)[:, None] for each in columns))
+
+        measured = []
+        for rows in orders.flatten(1)[:, None].split(self.settings.minibatch_size, dim=2):
+            self.pause()
+            minibatch = Samples(*(column.gather(2, rows.expand(-1, column.shape[1], -1)) for column in samples))
+            gradient, measures = self.gradient(population.weights, minibatch)
+            norm = self._adam_step(population, gradient, learning_rate)
+            measured.append(measures.masked_fill(~norm.isfinite(), math.nan))
+        population.steps.add_(self.settings.batch_size)
+        return torch.cat([torch.stack(measured).mean(dim=0), episode_sums], dim=1)
+
+    @torch.no_grad()
+    def can_run(self, population: Population) -> Bool[Tensor, "agent 1"]:
+        """Whether each agent's outputs are finite in the states that its environments are in."""
+        outputs = torch.cat(
+            [network(population.tokens) for network in self.networks.forwards(population.weights)], dim=1
+        )
+        return outputs.isfinite().flatten(1).all(dim=1, keepdim=True)
+
+    def gradient(
+        self, weights: Float[Tensor, "agent size"], minibatch: Samples
+    ) -> tuple[Float[Tensor, "agent size"], Float[Tensor, "agent 5"]]:
+        """The gradient of each agent's loss, and its policy loss, value loss, entropy, KL and clip fraction."""
+        settings, clip = self.settings, self.settings.clip_coef
+        deviation, mean = torch.std_mean(minibatch.advantages, dim=2, keepdim=True)
+        cost = (mean - minibatch.advantages) / (deviation + ADVANTAGE_EPSILON)
+        target = minibatch.values + minibatch.advantages
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            actor, critic = self.networks.forwards(weights)
+            log_probabilities, value = actor(minibatch.observations).log_softmax(dim=1), critic(minibatch.observations)
+            log_ratio = log_probabilities.gather(1, minibatch.actions) - minibatch.log_probabilities
+            ratio = log_ratio.exp()
+            held_value = value.clamp(minibatch.values - clip, minibatch.values + clip)
+            policy_loss = torch.maximum(cost * ratio, cost * ratio.clamp(1 - clip, 1 + clip))
+            value_loss = 0.5 * torch.maximum((value - target).square(), (held_value - target).square())
+            entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1, keepdim=True)
+            loss = policy_loss - settings.ent_coef * entropy + settings.vf_coef * value_loss
+            (gradient,) = torch.autograd.grad(loss.mean(dim=2).sum(), weights)
+        measures = [policy_loss, value_loss, entropy, ratio - 1 - log_ratio, ((ratio - 1).abs() > clip).float()]
+        return gradient, torch.cat(measures, dim=1).detach().mean(dim=2)
+
+    def _adam_step(
+        self, population: Population, gradient: Float[Tensor, "agent size"], learning_rate: Float[Tensor, ""]
+    ) -> Float[Tensor, "agent 1"]:
+        """Clip each agent's gradient and take a step. Gives the norms before clipping.
+
+        `torch.optim.Adam` rounds differently, so it would change the agent that each seed gives.
+        """
+        norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        gradient.mul_((self.settings.max_grad_norm / (norm + CLIP_EPSILON)).clamp(max=1))
+        number = population.adam_steps.add_(1).float()
+        first_correction, second_correction = (-torch.expm1(number * math.log(beta)) for beta in ADAM_BETAS)
+        population.first_moments.lerp_(gradient, 1 - ADAM_BETAS[0])
+        population.second_moments.mul_(ADAM_BETAS[1]).addcmul_(gradient, gradient, value=1 - ADAM_BETAS[1])
+        root = second_correction.sqrt()
+        step = torch.sqrt(population.second_moments, out=gradient).add_(ADAM_EPSILON * root)
+        torch.div(population.first_moments, step, out=step)
+        population.weights.addcmul_(step, learning_rate * root / first_correction, value=-1)
+        return norm
+
+
 class TorchEngine:
     """Trains runs that differ only in their seeds, as one batch on their device."""
 
@@ -40,7 +185,7 @@ class TorchEngine:
         self._device = torch.device(runs[0].device)
         with torch.inference_mode(False):
             self.updater = Updater(runs, self._device)
-            self.population = Population.of(starts, self.updater.layout, self._device)
+            self.population = Population.of(starts, self.updater.networks, self._device)
             self._rate = torch.zeros((), dtype=torch.float32, device=self._device)
             self._update = self._captured() if self._device.type == "cuda" else self._eager
         self.updater.pause = pause
@@ -79,7 +224,7 @@ class TorchEngine:
         return torch.stack(measures, dim=1).cpu().numpy()
 
     def checkpoints(self) -> list[Checkpoint]:
-        return self.population.checkpoints(self.updater.layout)
+        return self.population.checkpoints(self.updater.networks)
 
 
 def population_limit(run: AgentRun, workers: int) -> int:
@@ -90,172 +235,10 @@ def population_limit(run: AgentRun, workers: int) -> int:
     else:
         sample_floats = 2 * (shape.n_layers + 1) * shape.activation_floats(length)
     # Weights, moments, gradient and the checkpoints' copies; a minibatch's graph; the rollout, in int64; the history.
-    floats = (10 + 2 * len(run.snapshots)) * sum(Layout(shape).sizes) + settings.minibatch_size * sample_floats
+    parameters = 2 * sum(map(math.prod, shape.parameter_shapes().values()))
+    floats = (10 + 2 * len(run.snapshots)) * parameters + settings.minibatch_size * sample_floats
     floats += settings.batch_size * (16 * length + 8 * settings.update_epochs + 32) + 32 * settings.updates(run.steps)
     device = torch.device(run.device)
     budget = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _HOST_BYTES
     fitting = max(1, budget // workers // (4 * floats))
     return int(min(fitting, _CPU_POPULATION if device.type == "cpu" else math.inf))
-
-
-class Layout:
-    """Where each parameter of the actor and the critic lies in an agent's one flat row."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        self._shapes = architecture.parameter_shapes(), critic_architecture(architecture).parameter_shapes()
-        self.sizes = [math.prod(shape) for shapes in self._shapes for shape in shapes.values()]
-
-    def flat(self, pair: Pair) -> Float[np.ndarray, " size"]:
-        return np.concatenate(
-            [each[name].ravel() for each, names in zip(pair, self._shapes, strict=True) for name in names]
-        )
-
-    def named(self, rows: Float[Tensor, "*agent size"]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        parts = iter(rows.split(self.sizes, dim=-1))
-        actor, critic = (
-            {name: next(parts).unflatten(-1, shape) for name, shape in shapes.items()} for shapes in self._shapes
-        )
-        return actor, critic
-
-
-class Population(NamedTuple):
-    """An update changes these tensors in place, so that a CUDA graph can replay it."""
-
-    weights: Float[Tensor, "agent size"]
-    first_moments: Float[Tensor, "agent size"]
-    second_moments: Float[Tensor, "agent size"]
-    tokens: Int[Tensor, "agent length env"]
-    episode_steps: Int[Tensor, "agent env"]
-    episode_returns: Float[Tensor, "agent env"]
-    steps: Int[Tensor, ""]
-    adam_steps: Int[Tensor, ""]
-
-    @classmethod
-    def of(cls, checkpoints: Sequence[Checkpoint], layout: Layout, device: torch.device) -> Population:
-        def stacked(rows: Any, dtype: torch.dtype) -> Tensor:
-            return torch.tensor(np.array(rows), dtype=dtype, device=device)
-
-        return cls(
-            weights=stacked([layout.flat(each.weights) for each in checkpoints], torch.float32),
-            first_moments=stacked([layout.flat(each.first_moments) for each in checkpoints], torch.float32),
-            second_moments=stacked([layout.flat(each.second_moments) for each in checkpoints], torch.float32),
-            tokens=stacked([each.episodes.tokens.T for each in checkpoints], torch.int64),
-            episode_steps=stacked([each.episodes.steps for each in checkpoints], torch.int64),
-            episode_returns=stacked([each.episodes.returns for each in checkpoints], torch.float32),
-            steps=stacked(checkpoints[0].steps, torch.int64),
-            adam_steps=stacked(checkpoints[0].adam_steps, torch.int64),
-        )
-
-    def checkpoints(self, layout: Layout) -> list[Checkpoint]:
-        host = Population(*(tensor.cpu() for tensor in self))
-
-        def pair(row: Float[Tensor, " size"]) -> Pair:
-            actor, critic = ({name: part.numpy().copy() for name, part in each.items()} for each in layout.named(row))
-            return actor, critic
-
-        def checkpoint(agent: int) -> Checkpoint:
-            in_progress = (host.tokens[agent].T, host.episode_steps[agent], host.episode_returns[agent])
-            episodes = Episodes(*(tensor.numpy().copy() for tensor in in_progress))
-            moments = pair(host.first_moments[agent]), pair(host.second_moments[agent])
-            return Checkpoint(pair(host.weights[agent]), *moments, int(host.adam_steps), episodes, int(host.steps))
-
-        return [checkpoint(agent) for agent in range(len(host.weights))]
-
-
-class Samples(NamedTuple):
-    states: Int[Tensor, "agent length sample"]
-    actions: Int[Tensor, "agent 1 sample"]
-    log_probabilities: Float[Tensor, "agent 1 sample"]
-    values: Float[Tensor, "agent 1 sample"]
-    advantages: Float[Tensor, "agent 1 sample"]
-
-
-class Updater:
-    """PPO for runs that differ only in their seeds. Every mean, norm and moment is an agent's own."""
-
-    def __init__(self, runs: Sequence[AgentRun], device: torch.device) -> None:
-        shape, self.settings = runs[0].architecture, runs[0].settings
-        self.layout = Layout(shape)
-        self._binders = binder(shape, device), binder(critic_architecture(shape), device)
-        self._draws = Draws([run.seed for run in runs], shape.n_ctx, self.settings, device)
-        self.pause: Callable[[], None] = lambda: None  # called often; may raise to cancel
-
-    def update(self, population: Population, learning_rate: Float[Tensor, ""]) -> Float[Tensor, "agent measure"]:
-        draws, steps = self._draws, population.steps
-        choose = sampler(draws.fractions(steps))
-        return self.update_with(population, learning_rate, choose, draws.starts(steps), draws.orders(steps))
-
-    @torch.no_grad()
-    def update_with(
-        self,
-        population: Population,
-        learning_rate: Float[Tensor, ""],
-        choose: Chooser,
-        starts: Int[Tensor, "agent step length env"],
-        orders: Int[Tensor, "agent epoch sample"],
-    ) -> Float[Tensor, "agent measure"]:
-        """An update with all of its randomness given."""
-        actor, critic = self._networks(population.weights)
-        rollout = collect(actor, population, choose, starts, self.settings, self.pause)
-        values, advantages = estimate_advantages(critic, rollout, self.settings)
-        columns = (rollout.actions, rollout.log_probabilities, values, advantages)
-        samples = Samples(rollout.states.flatten(2), *(column.flatten(1)[:, None] for column in columns))
-
-        measured = []
-        for rows in orders.flatten(1)[:, None].split(self.settings.minibatch_size, dim=2):
-            self.pause()
-            minibatch = Samples(*(column.gather(2, rows.expand(-1, column.shape[1], -1)) for column in samples))
-            gradient, measures = self.gradient(population.weights, minibatch)
-            norm = self._adam_step(population, gradient, learning_rate)
-            measured.append(measures.masked_fill(~norm.isfinite(), math.nan))
-        population.steps.add_(self.settings.batch_size)
-        return torch.cat([torch.stack(measured).mean(dim=0), episode_sums(rollout)], dim=1)
-
-    @torch.no_grad()
-    def can_run(self, population: Population) -> Bool[Tensor, "agent 1"]:
-        """Whether each agent's outputs are finite in the states that its environments are in."""
-        outputs = torch.cat([network(population.tokens) for network in self._networks(population.weights)], dim=1)
-        return outputs.isfinite().flatten(1).all(dim=1, keepdim=True)
-
-    def _networks(self, weights: Float[Tensor, "agent size"]) -> tuple[Forward, Forward]:
-        actor, critic = (bind(named) for bind, named in zip(self._binders, self.layout.named(weights), strict=True))
-        return actor, critic
-
-    def gradient(
-        self, weights: Float[Tensor, "agent size"], minibatch: Samples
-    ) -> tuple[Float[Tensor, "agent size"], Float[Tensor, "agent 5"]]:
-        """The gradient of each agent's loss, and its policy loss, value loss, entropy, KL and clip fraction."""
-        settings, clip = self.settings, self.settings.clip_coef
-        deviation, mean = torch.std_mean(minibatch.advantages, dim=2, keepdim=True)
-        cost = (mean - minibatch.advantages) / (deviation + ADVANTAGE_EPSILON)
-        target = minibatch.values + minibatch.advantages
-        with torch.enable_grad():
-            weights = weights.detach().requires_grad_()
-            actor, critic = self._networks(weights)
-            log_probabilities, value = actor(minibatch.states).log_softmax(dim=1), critic(minibatch.states)
-            log_ratio = log_probabilities.gather(1, minibatch.actions) - minibatch.log_probabilities
-            ratio = log_ratio.exp()
-            held_value = value.clamp(minibatch.values - clip, minibatch.values + clip)
-            policy_loss = torch.maximum(cost * ratio, cost * ratio.clamp(1 - clip, 1 + clip))
-            value_loss = 0.5 * torch.maximum((value - target).square(), (held_value - target).square())
-            entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1, keepdim=True)
-            loss = policy_loss - settings.ent_coef * entropy + settings.vf_coef * value_loss
-            (gradient,) = torch.autograd.grad(loss.mean(dim=2).sum(), weights)
-        measures = [policy_loss, value_loss, entropy, ratio - 1 - log_ratio, ((ratio - 1).abs() > clip).float()]
-        return gradient, torch.cat(measures, dim=1).detach().mean(dim=2)
-
-    def _adam_step(
-        self, population: Population, gradient: Float[Tensor, "agent size"], learning_rate: Float[Tensor, ""]
-    ) -> Float[Tensor, "agent 1"]:
-        """Clip each agent's gradient and take a step. Gives the norms before clipping."""
-        norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        gradient.mul_((self.settings.max_grad_norm / (norm + CLIP_EPSILON)).clamp(max=1))
-        number = population.adam_steps.add_(1).float()
-        first_correction, second_correction = (-torch.expm1(number * math.log(beta)) for beta in ADAM_BETAS)
-        population.first_moments.lerp_(gradient, 1 - ADAM_BETAS[0])
-        population.second_moments.mul_(ADAM_BETAS[1]).addcmul_(gradient, gradient, value=1 - ADAM_BETAS[1])
-        root = second_correction.sqrt()
-        step = torch.sqrt(population.second_moments, out=gradient).add_(ADAM_EPSILON * root)
-        torch.div(population.first_moments, step, out=step)
-        population.weights.addcmul_(step, learning_rate * root / first_correction, value=-1)
-        return norm

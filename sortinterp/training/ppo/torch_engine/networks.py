@@ -1,25 +1,53 @@
-"""Running a population of networks at once: folded where that is possible, else by `vmap` over the real model.
+"""The actors and critics of a population, run at once: folded where that is possible, else by `vmap`.
 
-Samples lie along the last axis, so that the short axes (positions, outputs) do not cut the vectorised loops short.
+The folding is that of `models.folding`, written again in torch so that it has a gradient and an axis of agents on any
+device. Samples lie along the last axis, so that the short axes (positions, outputs) do not cut the vectorised loops.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.configs import critic_architecture
 from sortinterp.models.folding import architecture_obstacle
+from sortinterp.training.ppo.engines import Pair
 
 StackedWeights = Mapping[str, Float[Tensor, "agent ..."]]
 Forward = Callable[[Int[Tensor, "agent length sample"]], Float[Tensor, "agent output sample"]]
-Binder = Callable[[StackedWeights], Forward]
 
 
-def binder(architecture: Architecture, device: torch.device) -> Binder:
-    """A function that turns stacked weights into the function from permutations to last-position outputs."""
-    return _folded if architecture_obstacle(architecture) is None else _mapped(architecture, device)
+class ActorCritic:
+    """Runs agents whose parameters, the actor's and then the critic's, lie in one flat row each."""
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        roles = architecture, critic_architecture(architecture)
+        self._shapes = [role.parameter_shapes() for role in roles]
+        self._sizes = [math.prod(shape) for shapes in self._shapes for shape in shapes.values()]
+        self._builders = [_folded if architecture_obstacle(role) is None else _mapped(role, device) for role in roles]
+
+    def flat(self, pair: Pair) -> Float[np.ndarray, " size"]:
+        """One agent's row."""
+        return np.concatenate(
+            [each[name].ravel() for each, names in zip(pair, self._shapes, strict=True) for name in names]
+        )
+
+    def named(self, rows: Float[Tensor, "*agent size"]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Views of the actor's and the critic's parameters, under TransformerLens's names."""
+        parts = iter(rows.split(self._sizes, dim=-1))
+        actor, critic = (
+            {name: next(parts).unflatten(-1, shape) for name, shape in shapes.items()} for shapes in self._shapes
+        )
+        return actor, critic
+
+    def forwards(self, rows: Float[Tensor, "agent size"]) -> tuple[Forward, Forward]:
+        """The actor and the critic, as functions from tokens to the outputs at the last position."""
+        actor, critic = (build(named) for build, named in zip(self._builders, self.named(rows), strict=True))
+        return actor, critic
 
 
 def _folded(weights: StackedWeights) -> Forward:
@@ -48,7 +76,7 @@ def _folded(weights: StackedWeights) -> Forward:
     return forward
 
 
-def _mapped(architecture: Architecture, device: torch.device) -> Binder:
+def _mapped(architecture: Architecture, device: torch.device) -> Callable[[StackedWeights], Forward]:
     from sortinterp.models.transformer_lens import empty_module
 
     module = empty_module(architecture.to_config(init_weights=False))
