@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
+from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import critic_architecture
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
+@checks.shows_settings(PPOSettings)
 def train_agent(
     config: HookedTransformerConfig | Architecture | Agent,
     steps: int | float | str = 1_000_000,

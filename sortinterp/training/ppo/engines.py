@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from sortinterp.models import network
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import critic_architecture
@@ -16,23 +18,20 @@ from sortinterp.models.network import Weights, check_finite
 from sortinterp.tasks.permutations import is_sorted
 from sortinterp.training.ppo.streams import Purpose, normals, random_bits, stream_key
 
-INITIAL_GAIN = 0.8
-
 Pair = tuple[Weights, Weights]  # the actor's and the critic's
 _ROLES = ("actor", "critic")
 
 
 def initial_weights(architecture: Architecture, seed: int, purpose: Purpose = Purpose.ACTOR) -> Weights:
-    """Matrices from N(0, 0.8^2 / d_model), biases at zero, and any norm's gain at one."""
-    key, drawn, weights = stream_key(seed, purpose), 0, {}
-    for name, shape in architecture.parameter_shapes().items():
-        kind = name.rpartition(".")[2].lstrip("_")
-        weights[name] = np.full(shape, kind == "w", np.float32)
-        if kind.startswith("W_"):
-            size = weights[name].size
-            weights[name].reshape(-1)[:] = normals(key, drawn, size) * (INITIAL_GAIN / np.sqrt(architecture.d_model))
-            drawn += size
-    return weights
+    """The weights that a run with this seed starts from."""
+    key, drawn = stream_key(seed, purpose), 0
+
+    def draw(shape: tuple[int, ...]) -> np.ndarray:
+        nonlocal drawn
+        start, drawn = drawn, drawn + math.prod(shape)
+        return normals(key, start, drawn - start).reshape(shape)
+
+    return network.initial_weights(architecture, draw)
 
 
 @dataclass(frozen=True)

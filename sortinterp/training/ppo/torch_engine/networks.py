@@ -4,7 +4,6 @@ The folding is that of `models.folding`, written again in torch so that it has a
 device. Samples lie along the last axis, so that the short axes (positions, outputs) do not cut the vectorised loops.
 """
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -15,10 +14,14 @@ from torch import Tensor
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import critic_architecture
 from sortinterp.models.folding import architecture_obstacle
+from sortinterp.models.stacked import FlatWeights
+from sortinterp.models.storage import prefixed
 from sortinterp.training.ppo.engines import Pair
 
 StackedWeights = Mapping[str, Float[Tensor, "agent ..."]]
 Forward = Callable[[Int[Tensor, "agent length sample"]], Float[Tensor, "agent output sample"]]
+
+_PREFIXES = ("actor/", "critic/")
 
 
 class ActorCritic:
@@ -26,21 +29,25 @@ class ActorCritic:
 
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
         roles = architecture, critic_architecture(architecture)
-        self._shapes = [role.parameter_shapes() for role in roles]
-        self._sizes = [math.prod(shape) for shapes in self._shapes for shape in shapes.values()]
+        shapes = {
+            prefix + name: shape
+            for prefix, role in zip(_PREFIXES, roles, strict=True)
+            for name, shape in role.parameter_shapes().items()
+        }
+        self._flat = FlatWeights({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
         self._builders = [_folded if architecture_obstacle(role) is None else _mapped(role, device) for role in roles]
 
     def flat(self, pair: Pair) -> Float[np.ndarray, " size"]:
         """One agent's row."""
-        return np.concatenate(
-            [each[name].ravel() for each, names in zip(pair, self._shapes, strict=True) for name in names]
-        )
+        actor, critic = map(prefixed, _PREFIXES, pair)
+        return self._flat.flatten(actor | critic).numpy()
 
     def named(self, rows: Float[Tensor, "*agent size"]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Views of the actor's and the critic's parameters, under TransformerLens's names."""
-        parts = iter(rows.split(self._sizes, dim=-1))
+        parts = self._flat.split(rows)
         actor, critic = (
-            {name: next(parts).unflatten(-1, shape) for name, shape in shapes.items()} for shapes in self._shapes
+            {name.removeprefix(prefix): part for name, part in parts.items() if name.startswith(prefix)}
+            for prefix in _PREFIXES
         )
         return actor, critic
 
