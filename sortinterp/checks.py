@@ -2,9 +2,13 @@
 
 import difflib
 import inspect
+import itertools
 import math
 import numbers
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -22,8 +26,13 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 
 def _plain(value: Any) -> Any:
-    """A NumPy or torch scalar as the Python number that it holds."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    """A NumPy or torch scalar as a Python number. One of low precision is the decimal that it prints as."""
+    if getattr(value, "ndim", None) != 0:
+        return value
+    precision = str(value.dtype).removeprefix("torch.")
+    if precision in ("float16", "float32") and not value.item().is_integer():
+        return float(str(np.dtype(precision).type(value.item())))
+    return value.item()
 
 
 def _read_typed_number(text: str) -> Decimal | None:
@@ -74,6 +83,23 @@ def flag(name: str, value: Any) -> bool:
 def seed(value: Any) -> int:
     """`value` as a random seed."""
     return whole("seed", value, 0, 2**63 - 1)
+
+
+def limited(name: str, values: Any, most: int) -> list[Any]:
+    """`values` as a list of at most `most`. A longer range or an endless iterator is refused without being read."""
+    if not isinstance(values, Iterable) or getattr(values, "ndim", None) == 0:
+        raise ValueError(f"{name} must be a list, but got {values!r}.")
+    listed = list(itertools.islice(values, most + 1))
+    if len(listed) > most:
+        raise ValueError(f"{name} holds more than the limit of {most:,} values. Pass fewer.")
+    return listed
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line: the first caller outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("sortinterp."), frames)
+    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)
 
 
 def suggestion(word: Any, options: Iterable[Any]) -> str:

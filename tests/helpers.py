@@ -41,6 +41,8 @@ def random_network(architecture, seed=0, scale=1.0):
     return Network(architecture, {name: array.astype(np.float32) for name, array in weights.items()})
 
 
-def random_agent(length=5, d_model=8, seed=0, scale=1.0, **fields):
+def random_agent(length=5, d_model=8, seed=0, scale=1.0, task=None, **fields):
     """An agent with random weights. `fields` are those of `Architecture`, such as `n_layers` or `d_mlp`."""
-    return Agent(random_network(dataclasses.replace(agent_architecture(length, d_model), **fields), seed, scale))
+    return Agent(
+        random_network(dataclasses.replace(agent_architecture(length, d_model), **fields), seed, scale), task=task
+    )

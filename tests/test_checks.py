@@ -41,3 +41,11 @@ def test_limits_and_near_misses_are_named():
         checks.one_of("reward", "Shape", ["sparse", "shaped"])
     with pytest.raises(ValueError, match="True or False"):
         checks.flag("anneal_lr", "false")
+
+
+def test_a_number_of_low_precision_is_the_decimal_that_was_typed():
+    import torch
+
+    for value in (np.float32(1e-3), torch.tensor(1e-3), np.array(1e-3, np.float16)):
+        assert checks.real("learning_rate", value) == 1e-3
+    assert checks.whole("seed", np.float32(2**30)) == 2**30

@@ -11,7 +11,9 @@ from jaxtyping import Int, Shaped
 
 from sortinterp import checks
 from sortinterp.models.architecture import Architecture
-from sortinterp.tasks.inputs import as_batch, ranks
+from sortinterp.tasks.external import AgentTask
+from sortinterp.tasks.inputs import as_batch, observed, ranks
+from sortinterp.tasks.swap import SwapTask
 
 Logits = TypeVar("Logits")  # a NumPy array or a torch tensor
 
@@ -27,7 +29,8 @@ class Adapter:
         max_length: The most items in an input.
         columns: The logit columns that are the output.
         output_values: What each of `columns` stands for; None where the one column is itself a number.
-        ranked: Whether inputs are any distinct numbers, which are ranked before `vocab` is looked up.
+        ranked: Whether inputs are any distinct numbers, which are ranked before `vocab` is looked up. Unless
+            `distinct`, they may also be noisy observations.
         distinct: Whether a value may appear only once in an input.
         prefix: Token ids that go before the items (BOS). Their positions count as negative.
         last_only: Whether only the last position is an output, and not every item's position.
@@ -47,9 +50,12 @@ class Adapter:
     temperature: float = 1.0
 
     @classmethod
-    def for_agent(cls, length: int) -> Adapter:
-        tokens, swaps = tuple(range(length)), tuple(range(length - 1))
-        return cls(tokens, tokens, length, length, swaps, swaps, ranked=True, distinct=True, last_only=True)
+    def for_agent(cls, task: AgentTask | int) -> Adapter:
+        """The adapter of an agent on `task`; a number stands for the default task of that length."""
+        task = SwapTask(task) if isinstance(task, int) else task
+        tokens, actions, ranked = tuple(range(task.n_tokens)), tuple(range(task.n_actions)), isinstance(task, SwapTask)
+        distinct = isinstance(task, SwapTask) and not task.is_noisy
+        return cls(tokens, tokens, task.length, task.length, actions, actions, ranked, distinct, last_only=True)
 
     @classmethod
     def for_token_ids(cls, architecture: Architecture) -> Adapter:
@@ -71,8 +77,13 @@ class Adapter:
 
     def encode(self, inputs: Any) -> Int[np.ndarray, "batch position"]:
         """The token ids, prefix included, of one sequence or a batch. The result is always a batch."""
-        values = as_batch(inputs).values
-        return self.tokens(ranks(values, self.max_length) if self.ranked else self._look_up(values))
+        return self.tokens(self.indices(as_batch(inputs).values))
+
+    def indices(self, values: Shaped[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
+        """The place in `vocab` of each value of a batch."""
+        if not self.ranked:
+            return self._look_up(values)
+        return ranks(values, self.max_length) if self.distinct else observed(values, self.max_length, len(self.vocab))
 
     def tokens(self, indices: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch position"]:
         """The token ids, prefix included, of indices into `vocab`. For an agent, these are the ranks."""

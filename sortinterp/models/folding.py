@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import check_finite
 from sortinterp.models.protocol import AdaptedModel, chunks
@@ -21,7 +20,7 @@ def softmax(scores: Float[np.ndarray, "*batch options"]) -> Float[np.ndarray, "*
 
 @dataclass(frozen=True)
 class Folded:
-    """The tables, in float64. A `source` is a token (the first `length`) or a position (the rest).
+    """The tables, in float64. A `source` is a token (the first `n_tokens`) or a position (the rest).
 
     Attributes:
         qk: The attention score that the last position, holding a given token, gives to each source.
@@ -29,9 +28,9 @@ class Folded:
         direct: What the last token and the biases add to each output.
     """
 
-    qk: Float[np.ndarray, "head length source"]
+    qk: Float[np.ndarray, "head token source"]
     ov: Float[np.ndarray, "head source output"]
-    direct: Float[np.ndarray, "length output"]
+    direct: Float[np.ndarray, "token output"]
 
     @classmethod
     def from_weights(cls, weights: Mapping[str, np.ndarray]) -> Folded:
@@ -49,26 +48,34 @@ class Folded:
         )
 
     @property
-    def length(self) -> int:
+    def n_tokens(self) -> int:
         return len(self.direct)
+
+    @property
+    def length(self) -> int:
+        return self.ov.shape[1] - self.n_tokens
 
     def scores(self, tokens: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, "batch head length"]:
         """The last row of attention scores, up to a constant for each row."""
         last = tokens[:, -1]
-        return (self.qk[:, last[:, None], tokens] + self.qk[:, last, self.length :]).transpose(1, 0, 2)
+        return (self.qk[:, last[:, None], tokens] + self.qk[:, last, self.n_tokens :]).transpose(1, 0, 2)
 
     def logits_given(
         self, tokens: Int[np.ndarray, "batch length"], pattern: Float[np.ndarray, "batch head length"]
     ) -> Float[np.ndarray, "batch output"]:
-        """The output for permutations `tokens`, if the last attention row were `pattern`."""
-        by_token = np.empty(pattern.shape)
-        np.put_along_axis(by_token, tokens[:, None], pattern, axis=2)
+        """The output for `tokens`, if the last attention row were `pattern`."""
+        batch, heads, _ = pattern.shape
+        # A token that is repeated gets the attention of all its positions.
+        cells = self.n_tokens * np.arange(batch * heads).reshape(batch, heads, 1) + tokens[:, None]
+        by_token = np.bincount(cells.ravel(), pattern.ravel(), batch * heads * self.n_tokens).reshape(batch, heads, -1)
         by_source = np.concatenate([by_token, pattern], axis=2).reshape(len(tokens), -1)
         return self.direct[tokens[:, -1]] + by_source @ self.ov.reshape(by_source.shape[1], -1)
 
     def logits(self, tokens: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, "batch output"]:
-        """The output for permutations `tokens`."""
-        parts = (tokens[rows] for rows in chunks(len(tokens), len(self.qk) * self.length, budget=2**17))
+        """The output for `tokens`."""
+        parts = (
+            tokens[rows] for rows in chunks(len(tokens), len(self.qk) * max(self.length, self.n_tokens), budget=2**17)
+        )
         return np.concatenate([self.logits_given(part, softmax(self.scores(part))) for part in parts])
 
 
@@ -86,22 +93,31 @@ def architecture_obstacle(architecture: Architecture) -> str | None:
 
 
 def folding_obstacle(model: AdaptedModel) -> str | None:
-    """Why `model` cannot be folded as it is now, or None if it can."""
-    architecture = model.network.architecture
-    length = architecture.n_ctx
+    """Why the tables cannot stand in for `model` as it is now, or None if they can.
+
+    Once the user has held the real model, it may have been changed in any way, so the tables are run against it.
+    """
+    if not model.has_network:
+        return "it is a function, with no weights"
+    network, adapter = model.network, model.adapter
+    architecture = network.architecture
     if obstacle := architecture_obstacle(architecture):
         return obstacle
-    sizes = (architecture.d_vocab, architecture.d_vocab_out)
-    if model.adapter != Adapter.for_agent(length) or sizes != (length, length - 1):
-        return "it does not read a bare permutation and output only a swap"
-    return model.network.alteration()
+    reads_a_row = adapter.token_ids == tuple(range(len(adapter.vocab))) and adapter.min_length == architecture.n_ctx
+    outputs_actions = adapter.last_only and adapter.columns == tuple(range(architecture.d_vocab_out))
+    if not (reads_a_row and outputs_actions) or adapter.temperature != 1:
+        return "it does not read a bare row of tokens and output only an action"
+    if not network.is_built:
+        return None
+    return network.alteration(shortcut=lambda tokens: Folded.from_weights(network.weights()).logits(tokens)[:, None])
 
 
 def fold(model: AdaptedModel) -> Folded:
-    """The tables of the model's current weights."""
+    """The tables of the model's current weights, for the tokens of its task."""
     if obstacle := folding_obstacle(model):
         raise ValueError(
             f"this model cannot be folded: {obstacle}. "
             "Folding needs an agent with one attention-only layer, learned positions, no norm and no hooks."
         )
-    return Folded.from_weights(model.network.weights())
+    weights = model.network.weights()
+    return Folded.from_weights(weights | {"embed.W_E": weights["embed.W_E"][: len(model.adapter.vocab)]})

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sortinterp import checks
+from sortinterp.models import changes
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.transformer_lens import build_module, read_weights
 from sortinterp.models.transformer_lens import is_hooked_transformer as is_hooked_transformer
@@ -89,23 +91,38 @@ class Network:
             return {name: array.copy() for name, array in self._weights.items()}
         return read_weights(self._module)
 
-    def alteration(self) -> str | None:
-        """What makes the model compute anything other than its weights say: a hook or a replaced part."""
+    def alteration(self, shortcut: changes.Shortcut | None = None) -> str | None:
+        """Why the model may compute anything other than its architecture and weights say, or None if it does not.
+
+        Args:
+            shortcut: Code that is to stand in for the model, from token ids to the logits of all positions or of the
+                last few. It is run against the model too.
+        """
         if self._module is None:
             return None
-        from torch.nn import Identity
-        from torch.nn.modules import module as torch_modules
+        if hook := changes.first_hook(self._module):
+            return hook
+        stock = changes.stock_twin(self._module, self.architecture)
+        return changes.changed_part(self._module, stock) or changes.changed_output(self._module, stock, shortcut)
 
-        if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-            return "torch has a global forward hook"
-        for name, part in self._module.named_modules():
-            if part._forward_hooks or part._forward_pre_hooks:
-                return f"it has a hook on {name or 'the whole model'}"
-            is_stock = type(part).__module__.startswith("transformer_lens.") or type(part) is Identity
-            if not is_stock or "forward" in vars(part):
-                return f"{name or 'the whole model'} is not TransformerLens's own"
-        return None
+    def faithful_weights(self) -> Weights:
+        """The weights, for a file or a copy. It refuses a model that they would not give back, hooks apart."""
+        if self._module is None:
+            return self.weights()
+        stock = changes.stock_twin(self._module, self.architecture)
+        with changes.hooks_suspended(self._module):
+            part = changes.changed_part(self._module, stock)
+            output = changes.changed_parameters(self._module, stock) or changes.changed_output(self._module, stock)
+        if output:
+            raise ValueError(
+                f"a file or a copy keeps only the config and the weights, and those do not give this model: "
+                f"{part or output}. Undo that change or put it into the weights (after torch.nn.utils.prune, call "
+                "prune.remove), or keep the model with torch.save."
+            )
+        if part:
+            checks.warn(f"{part}. Only the config and the weights are kept; they gave the same output on a sample.")
+        return self.weights()
 
     def copy(self) -> Network:
         """A network with the current weights, and none of the hooks."""
-        return Network(self.architecture, self.weights())
+        return Network(self.architecture, self.faithful_weights())

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from sortinterp import checks
 from sortinterp.files import PathLike
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.changes import first_hook
 from sortinterp.models.network import Network, check_finite, is_hooked_transformer
 from sortinterp.models.storage import ModelFile, write_model_file
 
@@ -32,6 +34,7 @@ class AdaptedModel:
     """The base of agents, sorters and compiled models."""
 
     kind: ClassVar[str] = "model"
+    has_network: ClassVar[bool] = True
 
     def __init__(self, network: Network, adapter: Adapter) -> None:
         adapter.check_fits(network.architecture)
@@ -63,12 +66,19 @@ class AdaptedModel:
         return np.concatenate(parts)
 
     def save(self, path: PathLike) -> Path:
-        """Write the model to one safetensors file, which `sortinterp.load` opens. Hooks are not saved."""
-        return write_model_file(path, self.to_file())
+        """Write the model to one safetensors file, which `sortinterp.load` opens.
+
+        A file holds the config and the weights. Hooks are left out, with a warning, and a model that was changed in
+        any other way is refused.
+        """
+        file = write_model_file(path, self.to_file())
+        if self.network.is_built and (hook := first_hook(self.model)):
+            checks.warn(f"hooks are not saved, and {hook}: {file} holds the model without it.")
+        return file
 
     def to_file(self) -> ModelFile:
         """What `save` writes. Subclasses add to its header and tensors."""
-        weights = self.network.weights()
+        weights = self.network.faithful_weights()
         check_finite(weights)
         config = self.network.architecture.to_json()
         return ModelFile({"kind": self.kind, "config": config, "adapter": self.adapter.to_json()}, weights)
@@ -77,6 +87,10 @@ class AdaptedModel:
     def from_file(cls, content: ModelFile) -> Self:
         """The inverse of `to_file`."""
         return cls(stored_network(content), Adapter.from_json(content.header["adapter"]))
+
+    def restore_task(self, task: Any) -> None:
+        """Take back the user's function or environment, of which a file keeps only the name."""
+        raise ValueError("this model's file holds its whole task. Leave task= out.")
 
 
 def stored_network(content: ModelFile, prefix: str = "", config_key: str = "config") -> Network:

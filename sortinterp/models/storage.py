@@ -1,5 +1,6 @@
 """The model file: one safetensors file, with a JSON header that describes it. Reading one never runs code."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import safetensors.numpy
 from sortinterp.files import PathLike, as_path, write_atomically
 from sortinterp.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a file without a `task` in its header needs only 1
 SUFFIX = ".safetensors"
 _HEADER_KEY = "sortinterp"
 
@@ -29,6 +30,14 @@ class ModelFile(NamedTuple):
         inside = {name.removeprefix(prefix): array for name, array in self.tensors.items() if name.startswith(prefix)}
         return {name: array for name, array in inside.items() if "/" not in name}
 
+    def snapshot_folders(self) -> dict[str, "ModelFile"]:
+        """The file split by snapshot, so that reading each does not go through the tensors of all."""
+        folders = {step: ModelFile(self.header, {}) for step in self.header["snapshots"]}
+        for name, array in self.tensors.items():
+            if name.startswith("snapshots/"):
+                folders[name.split("/")[1]].tensors[name] = array
+        return folders
+
 
 def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The inverse of `ModelFile.group`."""
@@ -36,9 +45,20 @@ def prefixed(prefix: str, tensors: Mapping[str, np.ndarray]) -> dict[str, np.nda
 
 
 def to_bytes(content: ModelFile) -> bytes:
-    header = {**content.header, "format_version": FORMAT_VERSION, "package_version": __version__}
+    versions = {"format_version": 2 if "task" in content.header else 1, "package_version": __version__}
+    header = json.loads(json.dumps(content.header | versions))  # as it will be read back
     tensors = {name: np.asarray(array, order="C") for name, array in content.tensors.items()}
+    header["sha256"] = _checksum(ModelFile(header, tensors))
     return safetensors.numpy.save(tensors, metadata={_HEADER_KEY: json.dumps(header, sort_keys=True)})
+
+
+def _checksum(content: ModelFile) -> str:
+    """The SHA-256 of the header without its checksum, and then of each tensor's bytes in order of name."""
+    header = {name: value for name, value in content.header.items() if name != "sha256"}
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(content.tensors):
+        digest.update(content.tensors[name].tobytes())
+    return digest.hexdigest()
 
 
 def write_model_file(path: PathLike, content: ModelFile) -> Path:
@@ -46,7 +66,7 @@ def write_model_file(path: PathLike, content: ModelFile) -> Path:
 
 
 def read_model_file(path: PathLike, *, tensors: bool = True) -> ModelFile:
-    """The content of a model file; with `tensors=False`, its header alone."""
+    """The content of a model file, held against its checksum; with `tensors=False`, its header alone, unchecked."""
     file = as_path(path)
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a folder. Name one of the {SUFFIX} files in it.")
@@ -57,11 +77,14 @@ def read_model_file(path: PathLike, *, tensors: bool = True) -> ModelFile:
         with safetensors.safe_open(file, framework="numpy") as stream:
             header = _checked_header(file, stream.metadata() or {})
             names = stream.keys() if tensors else []
-            return ModelFile(header, {name: stream.get_tensor(name) for name in names})
+            content = ModelFile(header, {name: stream.get_tensor(name) for name in names})
     except (safetensors.SafetensorError, TypeError) as error:
         raise ValueError(
             f"{file} is truncated, damaged or not a safetensors file ({error}). Copy it or train it again."
         ) from error
+    if tensors and "sha256" in header and header["sha256"] != _checksum(content):
+        raise ValueError(f"{file} is damaged: its content does not match its checksum. Copy it or train it again.")
+    return content
 
 
 def _checked_header(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:

@@ -87,7 +87,8 @@ class TrainedModel(AdaptedModel):
         folders: dict[str, TrainedModel] = {f"snapshots/{step}/": model for step, model in self.snapshots.items()}
         for folder, model in (folders | {"": self}).items():
             for prefix, network in model._networks().items():
-                tensors |= prefixed(folder + prefix, network.weights())
+                if folder or prefix:
+                    tensors |= prefixed(folder + prefix, network.faithful_weights())
         check_finite(tensors)
         return ModelFile(header, tensors | prefixed("history/", history) | prefixed("state/", state))
 
@@ -100,8 +101,8 @@ class TrainedModel(AdaptedModel):
         training = Training(
             **record | {"methods": tuple(record["methods"])}, history=history, state=content.group("state/")
         )
-        model = cls._from_stored(content, "", training)
+        model, folders = cls._from_stored(content, "", training), content.snapshot_folders()
         for step in sorted(map(int, content.header["snapshots"])):
             taken_at = content.header["snapshots"][str(step)]
-            model.snapshots[step] = cls._from_stored(content, f"snapshots/{step}/", training.until(taken_at))
+            model.snapshots[step] = cls._from_stored(folders[str(step)], f"snapshots/{step}/", training.until(taken_at))
         return model

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from sortinterp import checks
+
 
 class Batch(NamedTuple):
     """Sequences of one length, and whether they were given as a single sequence."""
@@ -85,3 +87,29 @@ def ranks(values: Shaped[np.ndarray, "batch length"], length: int) -> Int[np.nda
     result = np.empty_like(order)
     np.put_along_axis(result, order, np.arange(length), axis=1)
     return result
+
+
+def observed(values: Shaped[np.ndarray, "batch length"], length: int, n_tokens: int) -> Int[np.ndarray, "batch length"]:
+    """The tokens of a noisy task's inputs. Rows of tokens are observations, as they stand; other numbers are ranked.
+
+    Where there is a blank, it is the token `length`, or None.
+    """
+    is_blank = np.equal(values, None) if values.dtype == object else np.zeros(values.shape, bool)  # type: ignore[call-overload]
+    if is_blank.any() and n_tokens == length:
+        raise ValueError("None stands for a hidden item, but this agent's task hides none. Pass every item.")
+    tokens = np.where(is_blank, length, values)
+    is_token = np.isin(tokens, np.arange(n_tokens))
+    if values.shape[1] == length and is_token.all():
+        tokens = tokens.astype(np.int64)
+        if not is_blank.any() and _are_permutations(tokens - 1):
+            checks.warn(
+                f"{length} is read as the blank in {values[0].tolist()}, since this task hides items. "
+                f"For a sequence with nothing hidden, count from 0 to {length - 1}."
+            )
+        return tokens
+    if values.shape[1] == length and (is_blank.any() or any(len(set(row)) < length for row in values.tolist())):
+        raise ValueError(
+            f"with a repeat or a blank, an input is an observation, and holds only the tokens 0 to {n_tokens - 1}. "
+            f"{values[~is_token].tolist()[0]!r} is none of them."
+        )
+    return ranks(values, length)

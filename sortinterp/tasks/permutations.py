@@ -12,6 +12,7 @@ from sortinterp import checks
 
 MIN_LENGTH, MAX_LENGTH = 2, 64
 MAX_LISTED_LENGTH = 10
+MAX_SAMPLED_ITEMS = 10**9  # 8 GB
 
 
 def checked_length(length: Any) -> int:
@@ -29,7 +30,7 @@ def permutations(length: int, *, samples: int | None = None, seed: int = 0) -> I
     length = checked_length(length)
     if samples is not None:
         generator = np.random.default_rng(checks.seed(seed))
-        return random_unsorted(generator, checks.whole("samples", samples, 1), length)
+        return random_unsorted(generator, checks.whole("samples", samples, 1, MAX_SAMPLED_ITEMS // length), length)
     if length > MAX_LISTED_LENGTH:
         raise ValueError(
             f"length {length} has {math.factorial(length) - 1:,} unsorted permutations, and the limit for listing "
@@ -61,9 +62,10 @@ def _lexicographic(length: int) -> Int[np.ndarray, "inputs length"]:
 def lexicographic_index(tokens: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, " batch"]:
     """Each permutation's place in lexicographic order, where the sorted one is 0. For lengths up to 20."""
     length = tokens.shape[1]
-    index = np.zeros(len(tokens), np.int64)
+    by_position, index = np.ascontiguousarray(tokens.T, np.int8), np.zeros(len(tokens), np.int64)
     for position in range(length - 1):
-        index = index * (length - position) + (tokens[:, position + 1 :] < tokens[:, position, None]).sum(axis=1)
+        index *= length - position
+        index += (by_position[position + 1 :] < by_position[position]).sum(axis=0, dtype=np.int8)
     return index
 
 

@@ -11,17 +11,19 @@ from sortinterp.rasp.compiled import CompiledModel
 from sortinterp.workflows.catalogue import pretrained_files
 
 
-def load(source: PathLike) -> Any:
+def load(source: PathLike, *, task: Any = None) -> Any:
     """Open a model that `save` wrote, or one that `pretrained()` lists. Loading never runs code from the file.
 
     Args:
         source: A file's path, or a pretrained model's name. A file of that name comes first.
+        task: For a model trained on your own environment or function, that task again: a file keeps only its name.
+            Without it, whatever needs no target still works.
 
     Example:
         >>> si.load(si.reference_agent(length=4).save("agent.safetensors"))
         Agent(length=4, d_model=5)
     """
-    return open_model(_located(source), [CompiledModel])
+    return open_model(_located(source), [CompiledModel], task)
 
 
 def _located(source: PathLike) -> Path:

@@ -132,3 +132,10 @@ def test_the_global_generators_are_left_alone(tmp_path):
         assert agent.model.cfg.d_vocab_out == 2
         assert agent.critic.cfg.d_vocab_out == 1
     assert states() == before
+
+
+def test_a_model_past_the_size_limit_and_too_many_samples_are_refused():
+    with pytest.raises(ValueError, match="parameters, and the limit is 250,000,000"):
+        si.agent_config(6, 1024, n_layers=16, n_heads=32)
+    with pytest.raises(ValueError, match="samples must be from 1 to"):
+        si.permutations(6, samples=10**10)

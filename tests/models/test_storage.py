@@ -24,6 +24,7 @@ def agent():
 def rewritten(source, target, change):
     """A copy of a model file, after `change(header, tensors)`."""
     header, tensors = read_model_file(source)
+    del header["sha256"]
     change(header, tensors)
     safetensors.numpy.save_file(tensors, target, metadata={"sortinterp": json.dumps(header)})
     return target
@@ -124,3 +125,31 @@ def test_an_agent_of_format_1_opens_whole_and_trains_on():
     further = si.train_agent(agent, 9216)
     assert further.training.state["adam_steps"] == 9 * 16
     assert further.training.settings["learning_rate"] == 0.01
+
+
+@pytest.mark.parametrize("part", ["tensors", "header"])
+def test_a_file_whose_bytes_were_changed_is_refused(agent, tmp_path, part):
+    path = agent.save(tmp_path / "a")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-64] + bytes(64) if part == "tensors" else whole.replace(b'seed\\": 7', b'seed\\": 8'))
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        si.load(path)
+
+
+def test_an_agent_made_from_a_compiled_policy_keeps_its_labels(tmp_path):
+    policy = si.rasp.compile(si.rasp.first_descent(), vocab=range(4), max_length=4)
+    loaded = si.load(si.Agent.from_model(policy).save(tmp_path / "a"))
+    assert (loaded.source.labels, loaded.source.operations) == (policy.labels, policy.operations)
+    assert loaded.source.model is loaded.model
+
+
+@pytest.mark.parametrize(
+    ("fields", "version"),
+    [({}, 1), ({"noise": 0.1}, 2), ({"moves": "prefix"}, 2), ({"moves": [[1, 0, 2, 3], [1, 2, 3, 0]], "hidden": 1}, 2)],
+)
+def test_a_file_keeps_the_task_and_is_of_format_1_where_that_can_hold_it(fields, version, tmp_path):
+    task = si.SwapTask(4, **fields)
+    path = random_agent(4, task=task, d_vocab=task.n_tokens, d_vocab_out=task.n_actions).save(tmp_path / "a")
+    assert (si.load(path).task, read_model_file(path).header["format_version"]) == (task, version)
+    with pytest.raises(ValueError, match="was saved with"):
+        si.load(path, task=si.SwapTask(4, "any"))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sortinterp.tasks.permutations import descents, is_sorted, mixed_inputs, nearly_sorted
 
 
-@given(st.integers(2, 64), st.integers(0, 40), st.sampled_from([0, 0.5, 1]), st.integers(0, 1000))
+@given(st.integers(2, 64), st.integers(0, 40), st.sampled_from([0.0, 0.5, 1.0]), st.integers(0, 1000))
 def test_every_draw_is_an_unsorted_permutation(length, count, share, seed):
     tokens = mixed_inputs(np.random.default_rng(seed), count, length, share)
     assert tokens.shape == (count, length)
