@@ -5,9 +5,9 @@ Our hooks act after the user's, and only ours are removed.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
-from sortinterp.models.network import Network, check_finite
+from sortinterp.models.network import Network, check_finite, initial_weights
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 
 if TYPE_CHECKING:
@@ -145,13 +145,6 @@ def read_hooked(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]) 
 
 
 def untrained(architecture: Architecture, adapter: Adapter, seed: int) -> AdaptedModel:
-    """A model as training would start it: weights from N(0, (0.8 / sqrt(d_model))^2), biases 0 and gains 1."""
-    generator = np.random.default_rng(seed)
-    spread = np.float32(0.8 / math.sqrt(architecture.d_model))
-    weights = {
-        name: generator.standard_normal(shape, np.float32) * spread
-        if "W_" in name
-        else np.full(shape, name.endswith(".w"), np.float32)
-        for name, shape in architecture.parameter_shapes().items()
-    }
-    return AdaptedModel(Network(architecture, weights), adapter)
+    """A seeded model with weights as training would start them: the control for a model of that shape."""
+    normals = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
+    return AdaptedModel(Network(architecture, initial_weights(architecture, normals)), adapter)

@@ -12,7 +12,7 @@ from sortinterp.models.folding import folding_obstacle
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import chosen_heads, head_labels, input_chunks, probed, read, run
 from sortinterp.probes.inputs import encoded, vocab_indices
-from sortinterp.probes.patching.sites import find_site, one_or_more
+from sortinterp.probes.patching.sites import find_site
 from sortinterp.probes.tables import BOS, check_size, check_table_size, labels, tidy
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _hook_names(model: AdaptedModel, sites: Any) -> list[str]:
     if sites is None:
         return points
     names: list[str] = []
-    for site in one_or_more("sites", sites):
+    for site in checks.one_or_more("sites", sites):
         names += (
             [site] if site in points else map(find_site(architecture, site).hook_name, range(architecture.n_layers))
         )

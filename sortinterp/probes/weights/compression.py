@@ -15,7 +15,6 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.network import Network, check_finite
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import probed, probed_agent
-from sortinterp.probes.llc.estimate import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -139,7 +138,7 @@ def low_rank(
     if not matrices:
         raise ValueError(f'this model has no {weights} weights. Pass weights="all".')
     full = max(min(matrix.shape[-2:]) for matrix in matrices)
-    ladder = [*(rank for rank in _RANKS if rank < full), full] if ranks is None else listed("ranks", ranks)
+    ladder = [*(rank for rank in _RANKS if rank < full), full] if ranks is None else checks.one_or_more("ranks", ranks)
     rows = []
     for rank in sorted({checks.whole("a rank", rank) for rank in ladder}):
         with _truncated(matrices, rank) as energy:
