@@ -18,7 +18,7 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
-from sortinterp.models.network import Network, check_finite, initial_weights
+from sortinterp.models.network import Network, check_finite, check_weights, initial_weights
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 
 if TYPE_CHECKING:
@@ -45,6 +45,17 @@ def probed_agent(model: Any) -> Agent:
             "sortinterp.evaluate. If it is a compiled swap policy, pass it to sortinterp.Agent.from_model first."
         )
     return as_agent(model)
+
+
+def check_stock_weights(model: AdaptedModel) -> None:
+    """Refuse a model whose parameters are not those of its config, for a probe that reads or edits them by name."""
+    try:
+        check_weights(model.network.architecture, model.network.weights())
+    except ValueError as error:
+        raise ValueError(
+            f"this probe works on the weights, but {error} Put back any part that was replaced; after "
+            "torch.nn.utils.prune, call torch.nn.utils.prune.remove."
+        ) from None
 
 
 def checked_logits(logits: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import dataclasses
 import enum
 import functools
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -127,7 +128,8 @@ def solve(folded: Folded, case: Case, seconds: float) -> tuple[int, ...] | Outco
         integrality=np.ones(count),
         bounds=Bounds(0, 1),
         constraints=[_wrong_swap(case), _top_logit(folded, case), _within(case)],
-        options={"time_limit": seconds, "node_limit": _NODE_LIMIT, "presolve": False},
+        # HiGHS gives each thread that calls it a pool of its own, of half the cores unless told otherwise.
+        options={"time_limit": seconds, "node_limit": _NODE_LIMIT, "presolve": False, "threads": 1},
     )
     if result.x is None:
         # SciPy gives status 2 to a malformed model too, and that proves nothing.
@@ -195,6 +197,8 @@ def prove(
 
     Results are read in the order of the cases, so the number of workers does not change which one is found.
     """
+    # SciPy passes `threads` on, and warns that it does. The filter stays, since a thread can outlive this call.
+    warnings.filterwarnings("ignore", r"Unrecognized options detected: \{'threads'\}", RuntimeWarning, __name__)
     cases = first_cases(folded.length)
     searches = [CounterexampleSearch(search.policy) for _ in cases]
     wanted = [True] * len(cases)

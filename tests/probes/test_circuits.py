@@ -4,12 +4,50 @@ import pytest
 import sortinterp as si
 from sortinterp.models.protocol import adapted
 from sortinterp.probes.weights.circuits import effective_rank
-from tests.helpers import outside_agent
+from tests.helpers import outside_agent, random_agent
 from tests.probes.zoo import IDS, ZOO, bare, close, run_plainly
 
 
 def centred(scores):
     return np.asarray(scores) - np.asarray(scores).mean()
+
+
+def logits_from_tables(found, sequence):
+    """The last position's output, for a model of one attention-only layer."""
+    sources = {"token": list(sequence), "position": list(range(len(sequence)))}
+    logits = found.matrix("direct", "bias").loc["bias"].to_numpy()
+    logits = logits + sum(found.matrix("direct", part).loc[each[-1]].to_numpy() for part, each in sources.items())
+    for head in found.summary["head"]:
+        scores = sum(
+            found.matrix("qk", part, head=head, query_part=query).loc[sources[query][-1], sources[part]].to_numpy()
+            for part in sources
+            for query in found.qk.query_part.unique()
+        )
+        values = sum(found.matrix("ov", part, head=head).loc[sources[part]].to_numpy() for part in sources)
+        logits = logits + np.exp(scores) @ values / np.exp(scores).sum()
+    return logits
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random_agent(5, n_heads=2),
+        lambda: bare(n_layers=1, d_mlp=None),
+        lambda: bare(n_layers=1, d_mlp=None, options={"positional_embedding_type": "shortformer"}),
+    ],
+)
+def test_the_three_tables_are_the_whole_of_one_attention_layer(make):
+    model, sequence = make(), [3, 0, 4, 1, 2]
+    close(logits_from_tables(si.circuits(model), sequence), run_plainly(model, sequence)[0][0, -1])
+
+
+def test_the_long_table_holds_every_entry():
+    found = si.circuits(ZOO["bos"]()[0])
+    table = found.to_frame()
+    assert list(table) == ["circuit", "layer", "head", "query_part", "query", "part", "source", "output", "value"]
+    assert table.value.tolist() == [*found.qk.score, *found.ov.logit, *found.direct.logit]
+    entry = table.query("circuit == 'ov' and layer == 1 and head == 0 and source == 'c' and output == 'y'")
+    assert entry.value.item() == found.matrix("ov", layer=1).loc["c", "y"]
 
 
 @pytest.mark.parametrize("kind", ["agent", "causal", "shortformer", "grouped", "bos", "numerical"])
@@ -43,9 +81,10 @@ def test_a_later_layers_tables_are_transformer_lens_products():
 @pytest.mark.parametrize("norm", ["LN", "RMS"])
 def test_under_a_norm_the_tables_hold_at_unit_scale(norm):
     model = bare(normalization_type=norm, n_layers=1, d_mlp=None)
-    model.blocks[0].attn.b_V.data.zero_()
     model.add_hook(lambda name: name.endswith("hook_scale"), lambda scale, hook: scale * 0 + 1)
-    found, sequence = si.circuits(model), IDS[0][0]
+    with pytest.warns(UserWarning, match="leave out a change to this model: it has a hook"):
+        found, sequence = si.circuits(model), IDS[0][0]
+    close(logits_from_tables(found, sequence), run_plainly(model, sequence)[0][0, -1])
     scores = sum(
         found.matrix("qk", part, query_part=query_part).loc[query, sources].to_numpy()
         for part, sources in [("token", sequence), ("position", range(5))]

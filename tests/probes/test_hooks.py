@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from torch.nn.utils import prune
 
 import sortinterp as si
 from tests.probes.zoo import ZOO, hook_count
@@ -36,3 +37,11 @@ def test_nan_logits_are_not_a_choice(name):
 def test_a_sequence_model_does_not_pass_for_an_agent(name):
     with pytest.raises(ValueError, match=r"needs an agent.*Agent\.from_model"):
         getattr(si, name)(ZOO["bos"]()[0])
+
+
+@pytest.mark.parametrize("probe", [si.circuits, si.low_rank])
+def test_weights_that_torch_has_renamed_are_not_read_as_the_models(probe):
+    agent = si.reference_agent(4)
+    prune.l1_unstructured(agent.model.blocks[0].attn, "W_V", 0.9)
+    with pytest.raises(ValueError, match=r"W_V is missing.*prune\.remove"):
+        probe(agent)

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import scipy.optimize
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -143,6 +144,21 @@ def test_the_number_of_workers_changes_nothing():
     one, many = (si.certify(agent, method="solver", workers=workers) for workers in (1, 5))
     assert one == many
     assert one.holds is False
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_solve_keeps_to_one_thread_and_is_silent(monkeypatch):
+    threads, real = set(), scipy.optimize.milp
+
+    def counted(*arguments, **keywords):
+        threads.add(keywords["options"].get("threads"))
+        return real(*arguments, **keywords)
+
+    assert si.certify(si.reference_agent(5), method="solver", workers=3).checked == 0  # no solve failed
+    monkeypatch.setattr(milp, "milp", counted)
+    with pytest.warns(RuntimeWarning, match="passed to HiGHS verbatim"):  # from this file, which the filter spares
+        si.certify(si.reference_agent(3), method="solver")
+    assert threads == {1}
 
 
 def test_a_long_agent_is_searched_and_then_proved():

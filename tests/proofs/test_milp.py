@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,7 @@ def test_dividing_loses_and_repeats_no_input(length, seed, scale):
     assert reached == Counter(itertools.product(itertools.permutations(range(length)), range(length - 1)))
 
 
+@pytest.mark.filterwarnings("ignore:Unrecognized options")
 @given(st.integers(3, 5), st.integers(0, 1000), SCALES, st.integers(0, 6))
 def test_the_solutions_include_every_error(length, seed, scale, depth):
     agent, generator = random_agent(length, seed=seed, scale=scale), np.random.default_rng(seed)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 Tokens = Int[np.ndarray, "batch position"]
+_ROUNDING = 1000  # in units of the last place of the largest part: a smaller remainder is no part of the model
 
 
 class Component(NamedTuple):
@@ -93,8 +94,7 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
     subject = probed(model)
     architecture = subject.network.architecture
     tokens, writers = encoded(subject.adapter, inputs), _writers(architecture)
-    has_other = bool(architecture.options or subject.network.alteration())
-    names, layers, heads = zip(*writers, Component("bias"), *[Component("other")] * has_other, strict=True)
+    names, layers, heads = zip(*writers, Component("bias"), Component("other"), strict=True)
     component_axis = {"component": labels(names), "layer": optional_ints(layers), "head": optional_ints(heads)}
     axes, logits = _empty_table(subject, tokens, component_axis)
     wanted = {name for name in [*writers.values(), "ln_final.hook_scale"] if name in subject.model.hook_dict}
@@ -108,8 +108,10 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
             parts.append(_output_bias(subject))
         for index, part in enumerate(parts):
             logits[rows, index] = as_array(part)
-        if has_other:
-            logits[rows, -1] = as_array(final) - logits[rows, :-1].sum(axis=1)
+        logits[rows, -1] = as_array(final) - logits[rows, :-1].sum(axis=1)
+    rounding = _ROUNDING * torch.finfo(final.dtype).eps * max(logits.max(), -logits.min())
+    if not (architecture.options or subject.network.alteration() or np.abs(logits[:, -1]).max() > rounding):
+        axes[1], logits = {name: column[:-1] for name, column in component_axis.items()}, logits[:, :-1]
     return tidy(axes, logit=logits)
 
 

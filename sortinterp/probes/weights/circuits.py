@@ -1,9 +1,11 @@
-"""Circuits from the weights: each head's QK and OV tables, split into token and position parts."""
+"""Circuits from the weights: each head's QK and OV tables and the direct path, by token and by position."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.hooks import head_labels, probed
+from sortinterp.probes.hooks import check_stock_weights, head_labels, probed
 from sortinterp.probes.tables import BOS, check_table_size, labels, output_labels, tidy
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 Matrix = Float[np.ndarray, "rows columns"]
 _PARTS = ("token", "position")
+_TABLES = ("qk", "ov", "direct")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +36,8 @@ class Circuits:
             entries for its query's and its source's token and position, up to a constant for each query. The query's
             bias is in its token part. So, for an agent, is the last position, and it has no other query part.
         ov: `layer`, `head`, `part`, `source`, `output` and `logit`: what attending wholly to a source adds to a logit.
+        direct: `part`, `source`, `output` and `logit`: what an output position's own token and position add to a
+            logit, past all heads. Its third part, `bias`, is what the biases of the heads and the output add.
         summary: For each head, the effective rank of each part of each table, and `adjacent_cosine`: for an agent,
             the cosine between the position part of OV and the operator that takes p to p[a] - p[a+1].
     """
@@ -40,27 +45,39 @@ class Circuits:
     qk: pd.DataFrame
     ov: pd.DataFrame
     summary: pd.DataFrame
+    direct: pd.DataFrame
 
     def matrix(
         self, circuit: str, part: str = "token", *, layer: int = 0, head: int = 0, query_part: str = "token"
     ) -> pd.DataFrame:
-        """One part of one head's `"qk"` table (query by source) or `"ov"` table (source by output)."""
+        """One part of one head's `"qk"` table (query by source), or of its `"ov"` or the `"direct"` (by output)."""
         import pandas as pd
 
-        is_qk = checks.one_of("circuit", circuit, ["qk", "ov"]) == "qk"
-        table = self.qk if is_qk else self.ov
-        wanted = {"layer": layer, "head": head, "part": part} | ({"query_part": query_part} if is_qk else {})
+        circuit = checks.one_of("circuit", circuit, _TABLES)
+        table, is_qk = getattr(self, circuit), circuit == "qk"
+        wanted = {"layer": layer, "head": head, "part": part, "query_part": query_part}
         for column, value in wanted.items():
-            table = table[table[column] == checks.one_of(column, value, table[column].unique().tolist())]
+            if column in table:
+                table = table[table[column] == checks.one_of(column, value, table[column].unique().tolist())]
         rows, columns, values = ("query", "source", "score") if is_qk else ("source", "output", "logit")
         index, header = (pd.Index(table[name].unique().tolist(), name=name) for name in (rows, columns))
         return pd.DataFrame(table[values].to_numpy().reshape(len(index), len(header)), index, header)
 
+    def to_frame(self) -> pd.DataFrame:
+        """The three tables as one, a number a row: `circuit`, the columns that label an entry, and `value`."""
+        import pandas as pd
+
+        tables = [getattr(self, name).rename(columns={"score": "value", "logit": "value"}) for name in _TABLES]
+        kinds = dict.fromkeys(["layer", "head"], "Int64") | dict.fromkeys(["query", "source", "output"], object)
+        tables = [table.astype({name: kinds[name] for name in table if name in kinds}) for table in tables]
+        whole = pd.concat(tables, keys=_TABLES, names=["circuit"]).reset_index("circuit").reset_index(drop=True)
+        return whole[[*whole.columns.drop("value"), "value"]]
+
     def __repr__(self) -> str:
-        return f"Circuits (see .qk, .ov and .matrix)\n{self.summary.round(3).to_string(index=False)}"
+        return f"Circuits (see .qk, .ov, .direct and .matrix)\n{self.summary.round(3).to_string(index=False)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>Circuits (see .qk, .ov and .matrix)</p>{self.summary.round(3).to_html(index=False)}"
+        return f"<p>Circuits (see .qk, .ov, .direct and .matrix)</p>{self.summary.round(3).to_html(index=False)}"
 
 
 class Sources(NamedTuple):
@@ -77,11 +94,12 @@ class Sources(NamedTuple):
 
 
 def circuits(model: Any) -> Circuits:
-    """Each head's QK and OV tables, from the weights alone; hooks play no part.
+    """Each head's QK and OV tables, and the direct path from the embeddings to the logits, from the weights alone.
 
-    The tables follow the direct path from the embeddings through one head to the logits. That is the whole model if it
-    has one attention-only layer. In a later layer they leave out what earlier layers wrote, and under a norm they hold
-    up to its scale, which depends on the input. Positions that are not learned embeddings have no part in them.
+    For one attention-only layer with learned positions and no norm, the three give the model's logits. Otherwise they
+    are a part of it. They leave out MLPs, what a head reads of earlier layers' output, the scale of a norm, which
+    depends on the input, and positions that are not learned embeddings. A hook, or any other change to the model that
+    its weights and config do not show, is left out with a warning.
 
     Example:
         >>> found = si.circuits(si.reference_agent(length=3))
@@ -93,6 +111,11 @@ def circuits(model: Any) -> Circuits:
     import pandas as pd
 
     subject = probed(model)
+    check_stock_weights(subject)
+    if alteration := subject.network.alteration():
+        warnings.warn(
+            f"the tables come from the weights, and leave out a change to this model: {alteration}.", stacklevel=2
+        )
     weights = {name.replace("._", "."): array.astype(float) for name, array in subject.network.weights().items()}
     heads, sources = head_labels(subject), _sources(subject, weights)
     queries = _queries(subject, sources)
@@ -103,10 +126,12 @@ def circuits(model: Any) -> Circuits:
     head_axis = dict(zip(("layer", "head"), np.array(heads).T, strict=True))
     source_axis = {"part": sources.parts, "source": sources.names}
     summaries = [_summary(subject, queries, sources, *each) for each in zip(qk, ov, strict=True)]
+    output_axis, (direct_axis, direct) = {"output": output_labels(subject.adapter)}, _direct(subject, weights, sources)
     return Circuits(
         qk=tidy([head_axis, {"query_part": queries.parts, "query": queries.names}, source_axis], score=qk),
-        ov=tidy([head_axis, source_axis, {"output": output_labels(subject.adapter)}], logit=ov),
+        ov=tidy([head_axis, source_axis, output_axis], logit=ov),
         summary=pd.DataFrame(head_axis).join(pd.DataFrame(summaries)),
+        direct=tidy([direct_axis, output_axis], logit=direct),
     )
 
 
@@ -138,29 +163,64 @@ def _queries(model: AdaptedModel, sources: Sources) -> Sources:
     return tokens._replace(vectors=tokens.vectors + sources.vectors[sources.items("position")][-1:].sum(axis=0))
 
 
+def _normed(architecture: Architecture, weights: Weights, vectors: np.ndarray, name: str) -> np.ndarray:
+    """The linear part of the norm called `name`, at a scale of 1."""
+    is_rms = name == "ln_final" and architecture.options.get("final_rms")
+    is_centred = (architecture.normalization_type or "").startswith("LN") and not is_rms
+    return (vectors - is_centred * vectors.mean(axis=-1, keepdims=True)) * weights.get(name + ".w", 1)
+
+
+def _by_head(architecture: Architecture, weights: Weights, layer: int, name: str) -> np.ndarray:
+    """A parameter of attention for each head. Grouped-query models share keys and values among heads."""
+    shared = weights[f"blocks.{layer}.attn.{name}"]
+    return shared.repeat(architecture.n_heads // len(shared), axis=0)
+
+
+def _as_logits(model: AdaptedModel, weights: Weights, written: np.ndarray) -> np.ndarray:
+    """What vectors in the final residual stream add to the output."""
+    normed = _normed(model.network.architecture, weights, written, "ln_final")
+    return normed @ weights["unembed.W_U"][:, list(model.adapter.columns)]
+
+
+def _in_stream(architecture: Architecture, sources: Sources) -> np.ndarray:
+    """Which sources are added to the residual stream. A shortformer's positions reach only queries and keys."""
+    return (sources.parts == "token") | (architecture.options.get("positional_embedding_type") != "shortformer")
+
+
 def _layer_tables(
     model: AdaptedModel, weights: Weights, layer: int, queries: Sources, sources: Sources
 ) -> tuple[Float[np.ndarray, "head query source"], Float[np.ndarray, "head source output"]]:
-    architecture, block = model.network.architecture, f"blocks.{layer}."
-    options, norm = architecture.options, architecture.normalization_type or ""
-
-    def normed(vectors: np.ndarray, name: str, centred: bool = norm.startswith("LN")) -> np.ndarray:
-        return (vectors - centred * vectors.mean(axis=-1, keepdims=True)) * weights.get(name + ".w", 1)
-
-    def by_head(name: str) -> np.ndarray:  # grouped-query models share keys and values among heads
-        shared = weights[f"{block}attn.{name}"]
-        return shared.repeat(architecture.n_heads // len(shared), axis=0)
-
+    architecture, norm = model.network.architecture, f"blocks.{layer}.ln1"
+    normed, by_head = (
+        partial(_normed, architecture, weights, name=norm),
+        partial(_by_head, architecture, weights, layer),
+    )
     is_token = (queries.parts == "token")[:, None]
-    query_input = normed(queries.vectors, block + "ln1") + is_token * weights.get(block + "ln1.b", 0)
+    query_input = normed(queries.vectors) + is_token * weights.get(norm + ".b", 0)
     query = query_input @ by_head("W_Q") + is_token * by_head("b_Q")[:, None]
-    source_input = normed(sources.vectors, block + "ln1")
+    source_input = normed(sources.vectors)
     qk = query @ (source_input @ by_head("W_K")).transpose(0, 2, 1) / _score_scale(architecture, layer)
-    if options.get("positional_embedding_type") == "shortformer":  # positions reach only queries and keys
-        source_input = source_input * (sources.parts == "token")[:, None]
-    written = source_input @ by_head("W_V") @ by_head("W_O")
-    written = normed(written, "ln_final", norm.startswith("LN") and not options.get("final_rms"))
-    return qk, written @ weights["unembed.W_U"][:, list(model.adapter.columns)]
+    written = source_input * _in_stream(architecture, sources)[:, None] @ by_head("W_V") @ by_head("W_O")
+    return qk, _as_logits(model, weights, written)
+
+
+def _direct(model: AdaptedModel, weights: Weights, sources: Sources) -> tuple[dict[str, np.ndarray], Matrix]:
+    """The labels and the rows of the direct path: each token, each position that is an output, and the biases."""
+    architecture, is_position = model.network.architecture, sources.parts == "position"
+    is_output = np.zeros(is_position.sum(), bool)
+    is_output[model.adapter.output_slice(len(is_output))] = True
+    kept = np.concatenate([np.ones((~is_position).sum(), bool), is_output])
+    nothing = np.zeros(architecture.d_model)
+    bias = nothing.copy()
+    for layer in range(architecture.n_layers):  # a row of attention sums to 1, so what all values share gets through
+        by_head = partial(_by_head, architecture, weights, layer)
+        shared = by_head("b_V") + weights.get(f"blocks.{layer}.ln1.b", nothing) @ by_head("W_V")
+        bias += np.einsum("hk,hkd->d", shared, by_head("W_O")) + weights[f"blocks.{layer}.attn.b_O"]
+    embeddings = sources.vectors * _in_stream(architecture, sources)[:, None]
+    rows = _as_logits(model, weights, np.vstack([embeddings[kept], bias]))
+    output_bias = weights["unembed.b_U"] + weights.get("ln_final.b", nothing) @ weights["unembed.W_U"]
+    rows[-1] += output_bias[list(model.adapter.columns)]
+    return {"part": labels([*sources.parts[kept], "bias"]), "source": labels([*sources.names[kept], "bias"])}, rows
 
 
 def _score_scale(architecture: Architecture, layer: int) -> float:

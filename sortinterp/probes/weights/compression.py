@@ -14,7 +14,7 @@ from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.network import Network, check_finite
 from sortinterp.probes.evaluation import evaluate
-from sortinterp.probes.hooks import probed, probed_agent
+from sortinterp.probes.hooks import check_stock_weights, probed, probed_agent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,7 +134,9 @@ def low_rank(
     import pandas as pd
 
     mark = WEIGHT_GROUPS[checks.one_of("weights", weights, WEIGHT_GROUPS)]
-    matrices = [each for name, each in probed(model).model.named_parameters() if "W_" in name and mark in name]
+    subject = probed(model)
+    check_stock_weights(subject)
+    matrices = [each for name, each in subject.model.named_parameters() if "W_" in name and mark in name]
     if not matrices:
         raise ValueError(f'this model has no {weights} weights. Pass weights="all".')
     full = max(min(matrix.shape[-2:]) for matrix in matrices)
