@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool
 
 from sortinterp import checks
-from sortinterp.rasp.values import Column, Matrix, NoValueError, coded, plain
+from sortinterp.rasp.values import Column, Matrix, NoValueError, coded, limited, plain
 from sortinterp.tasks.inputs import as_batch
 
 BOS = "BOS"
@@ -124,8 +124,9 @@ def interpret(steps: list[RASPExpr], names: Names, inputs: Column, *, causal: bo
 def _on_one(program: RASPExpr, sequence: Any, causal: bool) -> list[tuple[str, list[Any]]]:
     steps = walk([checked(RASPExpr, "the program", program)])
     names = Names(steps)
-    given = list(sequence) if isinstance(sequence, str) else sequence
-    batch = as_batch(given := list(given) if hasattr(given, "__next__") else given)
+    is_listed = isinstance(sequence, Iterable) and not isinstance(sequence, bytes | Set | Mapping)
+    given = limited("the sequence", sequence) if is_listed and getattr(sequence, "ndim", 1) == 1 else sequence
+    batch = as_batch(given)
     if not batch.single:
         raise ValueError(f"the interpreter takes one sequence at a time, but got a batch of {len(batch.values)}.")
     items = [plain(item) for item in given]

@@ -186,7 +186,7 @@ class ConstantSOp(Map):
     kind = "constant_sop"
 
     def __init__(self, value: Sequence[Value], check_length: bool = True) -> None:
-        self.value, self.check_length = list(value), check_length
+        self.value, self.check_length = values.limited("a constant", value), check_length
         super().__init__(self.value.__getitem__, indices)
 
     def compute(self, run: Run, *given: Any) -> Column:
@@ -337,7 +337,10 @@ class ConstantSelector(Select):
     kind = "constant_selector"
 
     def __init__(self, value: Sequence[Sequence[bool]], check_length: bool = True) -> None:
-        self.value, self.check_length = [list(row) for row in value], check_length
+        self.value, self.check_length = (
+            [values.limited("a row", row) for row in values.limited("a constant", value)],
+            check_length,
+        )
         super().__init__(indices, indices, lambda key, query: self.value[query][key])
 
     def compute(self, run: Run, *given: Any) -> Matrix:

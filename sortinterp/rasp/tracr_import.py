@@ -38,10 +38,8 @@ def from_tracr(model: Any) -> CompiledModel:
             f"{', '.join(missing)}."
         )
     texts = [str(label) for label in model.residual_labels]
-    categorical, directions = _output_space(model)
-    if unknown := [str(direction) for direction in directions if str(direction) not in texts]:
-        raise ValueError(f"the model's output directions {unknown} are not among its residual labels.")
-    read_out = [texts.index(str(direction)) for direction in directions]
+    categorical, directions, basis = _spaces(model)
+    read_out = [_dimension(direction, basis, texts) for direction in directions]
     try:
         architecture = _architecture(model, len(directions))
         weights = _weights(model.params, architecture, read_out)
@@ -53,23 +51,46 @@ def from_tracr(model: Any) -> CompiledModel:
         raise ValueError(f"the model has {len(texts)} residual labels for {architecture.d_model} dimensions.")
     adapter = _adapter(model, architecture, directions, categorical)
     known = [Label("tokens", plain(value)) for value in model.input_encoder.encoding_map]
-    labels = _labels(texts, known + [Label(str(each.name), plain(each.value)) for each in directions])
+    labels = [_label(each) for each in basis] or _parsed_labels(texts, known + [_label(each) for each in directions])
     marks = {"one", f"tokens:{model.input_encoder.bos_token}", f"tokens:{model.input_encoder.pad_token}"}
     special = [dimension for dimension, text in enumerate(texts) if text in marks]
     operations = _operations(labels, weights, architecture.n_layers, special)
     return CompiledModel(network, adapter, labels, operations, labels[read_out[0]].operation)
 
 
-def _output_space(model: Any) -> tuple[bool, list[Any]]:
-    """Tracr keeps its unembedding in no parameter, only in the closure of the function that builds the model."""
+def _spaces(model: Any) -> tuple[bool, list[Any], list[Any]]:
+    """Whether the output is categorical, its directions, and those of the residual stream if the model has them.
+
+    Tracr keeps these in no parameter, only in the closure of the function that builds the model.
+    """
     try:
         closure = inspect.getclosurevars(model.get_compiled_model).nonlocals
-        return bool(closure["categorical_output"]), list(closure["output_space"].basis)
+        basis = list(closure["residual_space"].basis) if "residual_space" in closure else []
+        return bool(closure["categorical_output"]), list(closure["output_space"].basis), basis
     except (TypeError, KeyError, AttributeError):
         raise ValueError(
             "cannot find which residual directions this model outputs. Pass the model as Tracr compiled it, with "
             "its get_compiled_model; Tracr's commit 9ce2b8c is known to work."
         ) from None
+
+
+def _label(direction: Any) -> Label:
+    return Label(str(direction.name), plain(direction.value))
+
+
+def _dimension(direction: Any, basis: list[Any], texts: list[str]) -> int:
+    """The residual dimension of an output. A label's text alone does not tell the value 1 from "1"."""
+    places = [place for place, text in enumerate(texts) if text == str(direction)]
+    if basis:
+        places = [place for place in places if _label(basis[place]) == _label(direction)]
+    if not places:
+        raise ValueError(f"the model's output direction {str(direction)!r} is not among its residual labels.")
+    if len(places) > 1:
+        raise ValueError(
+            f"{len(places)} residual labels read {str(direction)!r}, as they do for the values 1 and '1', and the "
+            "model does not say which is which. Pass it as Tracr compiled it, or give the program's outputs one type."
+        )
+    return places[0]
 
 
 def _architecture(model: Any, outputs: int) -> Architecture:
@@ -137,7 +158,7 @@ def _adapter(model: Any, architecture: Architecture, directions: list[Any], cate
     )
 
 
-def _labels(texts: list[str], known: list[Label]) -> list[Label]:
+def _parsed_labels(texts: list[str], known: list[Label]) -> list[Label]:
     """Tracr's `name:value` texts as labels. The values of tokens and outputs are known; the rest are read back."""
     by_text = {label.operation if label.value is None else f"{label.operation}:{label.value}": label for label in known}
 

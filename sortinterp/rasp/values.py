@@ -4,9 +4,10 @@ A function is called once for each distinct value of a column, however large the
 """
 
 import functools
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -15,12 +16,18 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 Value = Any
+MAX_ITEMS = 10_000  # of a sequence that is interpreted
 ROUNDING = 1e-13  # a difference this small, beside the numbers that made it, is floating point's
 
 
 def plain(value: Value) -> Value:
     """A NumPy or torch scalar as the Python value that it holds."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def typed(value: Value) -> Hashable:
+    """A key that keeps apart values which Python calls equal and a function can tell apart, such as 1, 1.0 and True."""
+    return tuple(map(typed, value)) if isinstance(value, tuple) else (type(value), value)
 
 
 def is_number(value: Value) -> bool:
@@ -52,15 +59,19 @@ def apply(function: Callable[..., Value], arguments: Iterable[Value], *, numeric
     return without_rounding(result) if numerical and isinstance(result, float) else result
 
 
-def in_order(values: Iterable[Value]) -> tuple[Value, ...]:
-    """The distinct values, the same way in every run: numbers ascending, then text, then the rest, and None last."""
+def in_order(values: Iterable[Value], *, by_type: bool = False) -> tuple[Value, ...]:
+    """The distinct values, the same way in every run: numbers ascending, then text, then the rest, and None last.
+
+    Of equal values such as 1 and True the first is kept, or with `by_type` each.
+    """
 
     def place(value: Value) -> tuple[int, Any]:
         if isinstance(value, numbers.Real | Decimal):
             return 0, value
         return (1, value) if isinstance(value, str) else (2 + (value is None), repr(value))
 
-    return tuple(sorted(dict.fromkeys(values), key=place))
+    distinct = {typed(value): value for value in values}.values() if by_type else dict.fromkeys(values)
+    return tuple(sorted(distinct, key=place))
 
 
 def as_numbers(values: Iterable[Value]) -> np.ndarray:
@@ -90,9 +101,17 @@ class NoValueError(Exception):
 
 def coded(items: Iterable[Value], codes: np.ndarray) -> Column:
     """The column in which code i stands for the i-th item, with repeats merged."""
-    places: dict[tuple[type, Value], int] = {}
-    merged = np.array([places.setdefault((type(item), item), len(places)) for item in items], np.int64)
-    return Column(merged[codes], [item for _, item in places])
+    places: dict[Hashable, tuple[int, Value]] = {}
+    merged = np.array([places.setdefault(typed(item), (len(places), item))[0] for item in items], np.int64)
+    return Column(merged[codes], [item for _, item in places.values()])
+
+
+def limited(what: str, items: Iterable[Any]) -> list[Any]:
+    """The items as a list, unless they are too many for a selector, which holds every pair of them."""
+    listed = list(itertools.islice(items, MAX_ITEMS + 1))
+    if len(listed) > MAX_ITEMS:
+        raise ValueError(f"{what} may have at most {MAX_ITEMS:,} items, but has more. Pass a shorter one.")
+    return listed
 
 
 def _first_row(found: Bool[np.ndarray, "batch ..."]) -> int:

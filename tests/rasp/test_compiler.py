@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import sortinterp as si
 from sortinterp import rasp
 from sortinterp.rasp import Aggregate, Comparison, Select, SelectorWidth, indices, tokens
 from sortinterp.rasp.compiled import Check
@@ -194,3 +195,48 @@ def test_compiling_is_repeatable_and_leaves_global_generators_alone():
     assert first.labels == second.labels
     np.testing.assert_equal(first.network.weights(), second.network.weights())
     assert random.getstate() == state
+
+
+TWINS = rasp.Map([1, True, 1.0, "1", (1,), (True,)].__getitem__, rasp.tokens).named("twins")
+BEFORE = rasp.Select(rasp.indices, rasp.indices, lambda key, query: key == query - 1)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        TWINS,
+        rasp.Map(repr, TWINS),
+        rasp.SequenceMap(lambda value, index: value if index else 0, TWINS, rasp.indices),
+        rasp.Aggregate(BEFORE, TWINS),
+        rasp.Aggregate(BEFORE, rasp.tokens > 2, default=0),
+        rasp.SelectorWidth(rasp.Select(TWINS, TWINS, lambda key, query: repr(key) == repr(query))),
+    ],
+)
+def test_equal_values_of_different_types_stay_apart(program, tmp_path):
+    compiled = si.load(rasp.compile(program, range(6), 3).save(tmp_path / "model.safetensors"))
+    for sequence in ([0, 1, 2], [5, 4, 3], [2, 0, 1]):
+        assert repr(compiled(sequence)) == repr(program(sequence))
+
+
+def test_equal_values_that_a_head_blends_are_one():
+    halves = rasp.Map(lambda x: x // 2 if x % 2 else x / 2, rasp.tokens)
+    assert rasp.compile(rasp.sort(halves), range(4), 3)([3, 0, 2]) == [0, 1, 1]
+    with pytest.raises(rasp.CompileError, match=r"must not tell 1 from 1\.0"):
+        rasp.compile(rasp.Map(repr, rasp.sort(halves)), range(4), 3)
+    with pytest.warns(UserWarning, match="vocab holds 1 and True"):
+        rasp.compile(rasp.tokens, [0, 1, True], 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: rasp.compile(rasp.sort(), range(10**9), 4),
+        lambda: rasp.sort()(range(10**9)),
+        lambda: rasp.trace(rasp.sort(), itertools.count()),
+        lambda: rasp.ConstantSOp(range(10**9)),
+        lambda: rasp.ConstantSelector([range(10**9)]),
+    ],
+)
+def test_huge_arguments_are_refused_at_once(call):
+    with pytest.raises(ValueError, match=r"too large|at most 10,000"):
+        call()

@@ -130,3 +130,17 @@ def test_what_is_not_a_tracr_model_is_refused():
     model.get_compiled_model = lambda: None
     with pytest.raises(ValueError, match="which residual directions"):
         si.from_tracr(model)
+
+
+def test_the_outputs_1_and_its_text_stay_apart(tmp_path):
+    plain, sequence = random_tracr(), ["x", "1", "x"]
+    basis = [Direction(*label) for label in si.from_tracr(plain).labels]
+    basis[4:6] = Direction("out", "1"), Direction("out", 1)
+    parts = plain.params, vars(plain.model_config), list(map(str, basis)), TOKENS, {1: 0, "1": 1}, [basis[5], basis[4]]
+    compiled = si.load(si.from_tracr(tracr_object(*parts, "^", "_", basis)).save(tmp_path / "model.safetensors"))
+    logits = compiled.output_logits(compiled.adapter.encode(sequence))[0]
+    np.testing.assert_allclose(logits, tracrs_forward(plain, sequence)[1:, [5, 4]], atol=1e-4)
+    assert compiled.labels[4:6] == (("out", "1"), ("out", 1))
+    assert compiled.adapter.output_values == (1, "1")
+    with pytest.raises(ValueError, match="does not say which is which"):
+        si.from_tracr(tracr_object(*parts, "^", "_"))

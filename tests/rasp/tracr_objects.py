@@ -34,11 +34,16 @@ def relu(x):
     return x * (x > 0)
 
 
-def tracr_object(params, config, labels, tokens, outputs, directions, bos="BOS", pad="PAD"):
+def tracr_object(params, config, labels, tokens, outputs, directions, bos="BOS", pad="PAD", basis=None):
     categorical_output, output_space = outputs is not None, SimpleNamespace(basis=directions)
 
     def get_compiled_model():
         return categorical_output, output_space
+
+    def with_residual_space():
+        return categorical_output, output_space, residual_space
+
+    residual_space = SimpleNamespace(basis=basis)
 
     return SimpleNamespace(
         params=params,
@@ -46,7 +51,7 @@ def tracr_object(params, config, labels, tokens, outputs, directions, bos="BOS",
         residual_labels=labels,
         input_encoder=SimpleNamespace(bos_token=bos, pad_token=pad, encoding_map=dict(tokens)),
         output_encoder=SimpleNamespace() if outputs is None else SimpleNamespace(encoding_map=dict(outputs)),
-        get_compiled_model=get_compiled_model,
+        get_compiled_model=with_residual_space if basis else get_compiled_model,
     )
 
 

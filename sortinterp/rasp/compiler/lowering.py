@@ -83,10 +83,9 @@ def results_of(name: str, function: Callable[..., Value], inputs: Sequence[Varia
     return results
 
 
-def value_set(name: str, results: Sequence[Value]) -> tuple[Value, ...]:
-    values = set(results) - {UNDEFINED}
-    check_size(f"the values of {name!r}", len(values), MAX_VALUES)
-    return in_order(result for result in results if result is not UNDEFINED)
+def value_set(name: str, results: Sequence[Value], *, by_type: bool) -> tuple[Value, ...]:
+    check_size(f"the values of {name!r}", len(set(results) - {UNDEFINED}), MAX_VALUES)
+    return in_order((result for result in results if result is not UNDEFINED), by_type=by_type)
 
 
 def select_table(name: str, step: Select, keys: Variable, queries: Variable) -> Bool[np.ndarray, "query key"]:
@@ -174,8 +173,9 @@ class _Lowering:
         check_size("the model's parameters", 2 * self.units * self.width, MAX_PARAMETERS)
         return part.output
 
-    def _new(self, name: str, numerical: bool, results: Sequence[Value]) -> Variable:
-        if not (values := value_set(name, results)):
+    def _new(self, name: str, numerical: bool, results: Sequence[Value], *, blends: bool = False) -> Variable:
+        """A variable for the results. 1 and True get a dimension each, unless a head `blends` equal values."""
+        if not (values := value_set(name, results, by_type=not (numerical or blends))):
             raise CompileError(f"{name!r} fails on every value that it can be given. Run the program to see why.")
         return Variable(name, numerical, values)
 
@@ -221,7 +221,9 @@ class _Lowering:
     def _gather(self, step: Aggregate, source: Variable) -> Variable:
         source, matches = self.one_hot(source), self.matches(step.selector, False)
         defaults = self._defaults(step, matches)
-        output = self._new(self.names[step], False, [*source.known_values, *defaults])
+        has_twins = len(set(source.known_values)) < source.width
+        blends = has_twins and widths(matches, self.plan.indices).most > 1
+        output = self._new(self.names[step], False, [*source.known_values, *defaults], blends=blends)
         check_weights_size(output, 2 * output.width, source.width)
         output.at_bos = encoded(output, defaults)[0] if defaults else None
         return self._add(Head(output, matches, source, encoded(output, source.known_values)))

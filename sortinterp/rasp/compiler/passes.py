@@ -1,6 +1,7 @@
 """Compiling a RASP program into the weights of a transformer."""
 
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -101,7 +102,14 @@ def _vocabulary(vocab: Any) -> tuple[Value, ...]:
             raise ValueError(f"vocab may hold finite numbers and text, but it holds {value!r}.")
     if not values:
         raise ValueError("vocab is empty. List the values that an input may hold, such as range(10).")
-    return in_order(values)
+    if len(distinct := in_order(values)) < len(in_order(values, by_type=True)):
+        twin = next(value for value in values if type(value) is not type(distinct[distinct.index(value)]))
+        warnings.warn(
+            f"vocab holds {distinct[distinct.index(twin)]!r} and {twin!r}, which are equal, so the model reads both "
+            "as the first. To keep them apart, pass them as text.",
+            stacklevel=3,
+        )
+    return distinct
 
 
 def _needs_distinct_tokens(steps: list[RASPExpr]) -> bool:

@@ -5,14 +5,14 @@ Neurons compute exact functions: look-up tables on one-hot variables, and steps 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from sortinterp.rasp.values import Value, as_numbers
+from sortinterp.rasp.values import Value, as_numbers, typed
 
 MAX_VALUES = 8192  # of one variable
 MAX_TABLE = 2**22  # combinations of values that one function is called on
@@ -127,11 +127,12 @@ def encoded(variable: Variable, values: Sequence[Value]) -> Float[np.ndarray, "v
     """What the variable's dimensions hold for each of the values: zeros for one that it cannot hold."""
     if variable.numerical:
         return np.nan_to_num(as_numbers(values))[:, None]
-    places = {value: place for place, value in enumerate(variable.known_values)}
-    rows = np.zeros((len(values), len(places)), np.float32)
+    equal = {value: place for place, value in enumerate(variable.known_values)}
+    same = {typed(value): place for place, value in enumerate(variable.known_values)}
+    rows = np.zeros((len(values), variable.width), np.float32)
     for row, value in enumerate(values):
-        if value in places:
-            rows[row, places[value]] = 1
+        if value in equal:
+            rows[row, same.get(typed(value), equal[value])] = 1
     return rows
 
 
@@ -145,13 +146,13 @@ def check_weights_size(output: Variable, units: int, input_width: int) -> None:
     check_size(f"the weights of {output.name!r}", 2 * units * (input_width + output.width), MAX_PARAMETERS)
 
 
-def _groups(results: Sequence[Value]) -> dict[Value, list[int]]:
-    """The places at which each result occurs."""
-    groups: dict[Value, list[int]] = {}
+def _groups(results: Sequence[Value]) -> list[tuple[Value, list[int]]]:
+    """Each result, and the places at which it occurs."""
+    groups: dict[Hashable, tuple[Value, list[int]]] = {}
     for place, result in enumerate(results):
         if result is not UNDEFINED:
-            groups.setdefault(result, []).append(place)
-    return groups
+            groups.setdefault(typed(result), (result, []))[1].append(place)
+    return list(groups.values())
 
 
 def _indicators(width: int, groups: Sequence[Sequence[int]]) -> Float[np.ndarray, "dimension neuron"]:
@@ -165,13 +166,13 @@ def look_up(output: Variable, source: Variable, results: Sequence[Value]) -> Neu
     """A neuron for each result, which fires when `source` has any value that gives it."""
     groups = _groups(results)
     check_weights_size(output, len(groups), source.width)
-    reads = _indicators(source.width, list(groups.values()))
-    return Neurons(output, [(source, reads)], np.zeros(len(groups)), encoded(output, list(groups)))
+    reads = _indicators(source.width, [places for _, places in groups])
+    return Neurons(output, [(source, reads)], np.zeros(len(groups)), encoded(output, [result for result, _ in groups]))
 
 
 def look_up_pair(output: Variable, first: Variable, second: Variable, results: Sequence[Sequence[Value]]) -> Neurons:
     """For each value of `first`, a neuron for each result: relu(x + y - 1) is x and y."""
-    cells = [(row, *group) for row, each in enumerate(results) for group in _groups(each).items()]
+    cells = [(row, *group) for row, each in enumerate(results) for group in _groups(each)]
     check_weights_size(output, len(cells), first.width + second.width)
     reads = [
         (first, _indicators(first.width, [[row] for row, _, _ in cells])),

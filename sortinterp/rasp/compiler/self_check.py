@@ -122,7 +122,8 @@ def _compare(variable: Variable, held: Float[np.ndarray, "batch length width"], 
         raise InexactError(
             f"the compiled weights are wrong on the input {inputs.row(int(row))}: {variable.name!r} should be "
             f"{truth.row(int(row))}, but at position {position} it is off by {worst[row, position]:.3g}. A program's "
-            "functions must depend on their arguments alone, and its numbers must be of like size."
+            "functions must depend on their arguments alone, its numbers must be of like size, and it must not tell "
+            "1 from 1.0 or True once they are numerical or aggregated together."
         )
 
 
