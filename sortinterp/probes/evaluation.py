@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from sortinterp.models.agent import Agent, as_agent
-from sortinterp.models.network import is_hooked_transformer
-from sortinterp.models.protocol import adapted
+from sortinterp.models.agent import Agent, with_task
 from sortinterp.probes.agents.scores import evaluate_agent, evaluate_agent_inputs
 from sortinterp.probes.sorter_scores import evaluate_sorter, evaluate_sorter_inputs
 
@@ -18,7 +16,8 @@ def evaluate(model: Any, inputs: Any = None) -> Any:
     """Score an agent, or a model that outputs the sorted sequence.
 
     Args:
-        model: An agent, a sorter, a compiled sort, or a `HookedTransformer` of the shape of one.
+        model: An agent, a sorter, or a compiled sort. A bare `HookedTransformer` is read by its shape: with a warning
+            where that allows two readings, and not at all where it allows none.
         inputs: One sequence or a batch. For an agent, the default is every unsorted permutation up to length 9, and
             100,000 seeded samples beyond; inputs that are already sorted are left out, with a warning.
 
@@ -30,9 +29,8 @@ def evaluate(model: Any, inputs: Any = None) -> Any:
         >>> scores.accuracy, scores.order, scores.top1, round(scores.top1_null, 2)
         (1.0, 1.0, 1.0, 0.45)
     """
-    if not _chooses_swaps(model):
-        return evaluate_sorter(model, inputs)
-    return evaluate_agent(as_agent(model), inputs)
+    subject = with_task(model)
+    return evaluate_agent(subject, inputs) if isinstance(subject, Agent) else evaluate_sorter(subject, inputs)
 
 
 def evaluate_inputs(
@@ -57,14 +55,9 @@ def evaluate_inputs(
                sequence  action  correct
         0  (30, 10, 20)       0     True
     """
-    if not _chooses_swaps(model):
-        if layer is not None or head is not None:
-            raise ValueError("layer and head choose among an agent's heads, and this is no agent. Leave them out.")
-        return evaluate_sorter_inputs(model, inputs)
-    return evaluate_agent_inputs(as_agent(model), inputs, layer, head)
-
-
-def _chooses_swaps(model: Any) -> bool:
-    if is_hooked_transformer(model):
-        return bool(model.cfg.d_vocab_out == model.cfg.d_vocab - 1)
-    return isinstance(adapted(model), Agent)
+    subject = with_task(model)
+    if isinstance(subject, Agent):
+        return evaluate_agent_inputs(subject, inputs, layer, head)
+    if layer is not None or head is not None:
+        raise ValueError("layer and head choose among an agent's heads, and this is no agent. Leave them out.")
+    return evaluate_sorter_inputs(subject, inputs)

@@ -2,6 +2,7 @@ import itertools
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -123,6 +124,14 @@ def test_long_agents_are_sampled_and_say_so(monkeypatch):
     scores = si.evaluate(si.reference_agent(20))
     assert (scores.exhaustive, scores.n_inputs, scores.sorted_share, scores.order) == (False, 300, 1, 1)
     assert "300 sampled inputs" in repr(scores)
+
+
+def test_a_long_evaluation_reports_progress_as_it_goes(monkeypatch):
+    bar = mock.MagicMock()
+    monkeypatch.setattr("sortinterp.probes.agents.trajectories.progress_bar", bar)
+    si.evaluate(si.reference_agent(16), np.tile(np.roll(np.arange(16), 1), (10_000, 1)))
+    updates = [call.args[0] for call in bar.return_value.__enter__().update.mock_calls]
+    assert sum(updates) == 10_000 > 2 * max(updates)
 
 
 def test_own_inputs_keep_their_values_and_numbers():

@@ -3,7 +3,8 @@ import pytest
 from torch.nn.utils import prune
 
 import sortinterp as si
-from tests.probes.zoo import ZOO, hook_count
+from tests.helpers import random_agent
+from tests.probes.zoo import ZOO, bare, close, hook_count, run_plainly
 
 AGENT_PROBES = ["causal_tests", "failures", "certify"]
 ANY_PROBES = ["capture", "attention_rows", "ablate", "logit_lens", "logit_attribution", "linear_probe"]
@@ -45,3 +46,46 @@ def test_weights_that_torch_has_renamed_are_not_read_as_the_models(probe):
     prune.l1_unstructured(agent.model.blocks[0].attn, "W_V", 0.9)
     with pytest.raises(ValueError, match=r"W_V is missing.*prune\.remove"):
         probe(agent)
+
+
+def blunted(agent):
+    """A change that is no hook and shows in no weight."""
+    agent.model.blocks[0].attn.attn_scale = 1000
+    return agent
+
+
+def test_no_probe_goes_around_a_change_to_the_real_model():
+    agent, inputs = blunted(random_agent(4, scale=3.0, n_heads=2)), si.permutations(4)
+    logits, cache = run_plainly(agent, inputs)
+    actions = logits[:, 0].argmax(dim=1).numpy()
+    right = np.diff(inputs)[np.arange(23), actions] < 0
+    assert right.mean() != si.evaluate(random_agent(4, scale=3.0, n_heads=2)).accuracy
+    tables = [si.causal_tests(agent), si.ablate_heads(agent), si.low_rank(agent, ranks=8)]
+    assert {si.evaluate(agent).accuracy, *(table.accuracy[0] for table in tables)} == {right.mean()}
+    assert si.evaluate_inputs(agent).action.tolist() == actions.tolist()
+    assert si.failures(agent).errors.input.tolist() == np.flatnonzero(~right).tolist()
+    close(si.attention_rows(agent).score, cache["attn_scores", 0][:, :, -1].ravel())
+    close(si.logit_attribution(agent).groupby(["input", "output"]).logit.sum(), logits.ravel())
+    with pytest.warns(UserWarning, match="attn_scale"):
+        si.circuits(agent)
+    for compress in (lambda: si.prune(agent, 0), lambda: si.quantize(agent, 16)):
+        with pytest.raises(ValueError, match="attn_scale"):
+            compress()
+
+
+def test_a_changed_model_is_not_proved_from_its_weights():
+    agent = si.load("agent-wide")
+    assert si.certify(agent).holds
+    assert si.certify(blunted(agent)).holds is False
+    assert si.evaluate(agent).accuracy == pytest.approx(0.68, abs=0.01)
+    with pytest.raises(ValueError, match="attn_scale"):
+        si.certify(agent, method="solver")
+
+
+@pytest.mark.parametrize("name", ["evaluate", "evaluate_inputs", "low_rank", "ablate_heads", *AGENT_PROBES])
+def test_a_bare_models_task_is_not_guessed_in_silence(name):
+    with pytest.raises(ValueError, match=r"from_model\(model, task="):
+        getattr(si, name)(bare())  # causal, so it may generate its answer
+    with pytest.warns(UserWarning, match="is read as an agent") as caught:
+        getattr(si, name)(bare(d_vocab=4, d_vocab_out=3, attention_dir="bidirectional"))  # or a sorter with BOS
+    assert [each.filename for each in caught if "bare model" in str(each.message)] == [__file__]

@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Int
 
 from sortinterp.models.agent import Agent, Policy
+from sortinterp.models.protocol import chunks
+from sortinterp.probes.hooks import FOLDED_CHUNK_FLOATS
 from sortinterp.probes.inputs import Starts
 from sortinterp.progress import progress_bar
 from sortinterp.tasks.permutations import is_sorted, swapped
@@ -38,20 +40,28 @@ def _successors(actions: Int[np.ndarray, " batch"], length: int) -> Int[np.ndarr
 
 
 def _follow(policy: Policy, states: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
+    """Where each state ends. Episodes of one batch end together, so small batches let the bar move from the start."""
+    ends = []
+    with progress_bar(len(states), "sorting", "input", delay=2, leave=False) as bar:
+        for rows in chunks(len(states), states.shape[1], FOLDED_CHUNK_FLOATS):
+            ends.append(_follow_batch(policy, states[rows]))
+            bar.update(len(ends[-1]))
+    return np.concatenate(ends)
+
+
+def _follow_batch(policy: Policy, states: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
     """Step every state until it is sorted or meets itself again, by Brent's cycle detection."""
     ends = states.copy()
     moving = np.flatnonzero(~is_sorted(states))
     states = marks = states[moving]
     steps = 0
-    with progress_bar(len(moving), "sorting", "input", delay=10, leave=False) as bar:
-        while len(moving):
-            states = swapped(states, policy(states).argmax(axis=1))
-            done = is_sorted(states) | (states == marks).all(axis=1)
-            if done.any():
-                ends[moving[done]] = states[done]
-                bar.update(int(done.sum()))
-                moving, states, marks = moving[~done], states[~done], marks[~done]
-            steps += 1
-            if steps.bit_count() == 1:
-                marks = states
+    while len(moving):
+        states = swapped(states, policy(states).argmax(axis=1))
+        done = is_sorted(states) | (states == marks).all(axis=1)
+        if done.any():
+            ends[moving[done]] = states[done]
+            moving, states, marks = moving[~done], states[~done], marks[~done]
+        steps += 1
+        if steps.bit_count() == 1:
+            marks = states
     return ends

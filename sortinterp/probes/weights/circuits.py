@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -113,9 +112,7 @@ def circuits(model: Any) -> Circuits:
     subject = probed(model)
     check_stock_weights(subject)
     if alteration := subject.network.alteration():
-        warnings.warn(
-            f"the tables come from the weights, and leave out a change to this model: {alteration}.", stacklevel=2
-        )
+        checks.warn(f"the tables come from the weights, and leave out a change to this model: {alteration}.")
     weights = {name.replace("._", "."): array.astype(float) for name, array in subject.network.weights().items()}
     heads, sources = head_labels(subject), _sources(subject, weights)
     queries = _queries(subject, sources)

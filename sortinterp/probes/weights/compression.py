@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sortinterp import checks
-from sortinterp.models.agent import Agent
+from sortinterp.models.agent import Agent, with_task
 from sortinterp.models.network import Network, check_finite
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import check_stock_weights, probed, probed_agent
@@ -134,7 +134,7 @@ def low_rank(
     import pandas as pd
 
     mark = WEIGHT_GROUPS[checks.one_of("weights", weights, WEIGHT_GROUPS)]
-    subject = probed(model)
+    subject = probed(with_task(model))
     check_stock_weights(subject)
     matrices = [each for name, each in subject.model.named_parameters() if "W_" in name and mark in name]
     if not matrices:
@@ -144,7 +144,7 @@ def low_rank(
     rows = []
     for rank in sorted({checks.whole("a rank", rank) for rank in ladder}):
         with _truncated(matrices, rank) as energy:
-            rows.append({"rank": rank, "energy": energy} | evaluate(model, inputs).to_dict())
+            rows.append({"rank": rank, "energy": energy} | evaluate(subject, inputs).to_dict())
     return pd.DataFrame(rows)
 
 
