@@ -40,14 +40,16 @@ class RunKind:
         defaults: Every setting and its default, in the order of the table's columns; `steps` and `seed` among them.
             File names leave out a setting at its default, so a default here must never change.
         named: The settings that every file name shows, even at their defaults.
-        follows: For a setting that takes the value of another unless given, that other.
+        times_d_model: For each width that follows `d_model` unless given, the factor.
+        nullable: The settings for which None is a value other than the default.
         headline: The scores that summaries show.
     """
 
     name: ClassVar[str]
     defaults: Mapping[str, Any]
     named = ("length", "d_model", "steps", "seed")
-    follows: ClassVar[Mapping[str, str]] = {"d_head": "d_model"}
+    times_d_model: ClassVar[Mapping[str, int]] = {"d_head": 1}
+    nullable: tuple[str, ...] = ()
     headline: ClassVar[tuple[str, ...]]
 
     def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> Any:
@@ -138,6 +140,8 @@ class SorterRuns(RunKind):
 
     name = "sorter"
     defaults = _SORTER_SHAPE | {"steps": 300, "seed": 0} | _SORTER_TRAINING
+    times_d_model: ClassVar[Mapping[str, int]] = {"d_head": 1, "d_mlp": 2}
+    nullable = ("max_grad_norm",)
     headline = ("sequence_accuracy", "token_accuracy", "sparsity", "residual_size")
 
     def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> SorterRun:

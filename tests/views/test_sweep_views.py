@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.sweeps.kinds import AGENTS
+from sortinterp.sweeps.kinds import AGENTS, SORTERS
+from sortinterp.sweeps.summaries import cell_means
 
 
 @pytest.fixture
@@ -45,3 +46,82 @@ def test_a_zero_or_a_word_stays_on_the_axis(runs):
 def test_a_wrong_column_gets_the_closest(runs):
     with pytest.raises(ValueError, match="Did you mean 'order'"):
         si.views.curve(runs, "d_model", "ordre")
+
+
+def subtitle(figure):
+    return figure.layout.title.subtitle.text.replace("<br>", " ")
+
+
+def test_what_the_user_pools_is_named(runs):
+    assert "Pooled over length (6, 8)" in subtitle(si.views.curve(runs, "d_model", "order", by=[]))
+    assert "Pooled" not in subtitle(si.views.curve(runs, "d_model", "order"))
+    labelled = runs.assign(optimiser=np.where(runs.seed < 2, "adam", "sgd"))
+    assert "Pooled over optimiser (adam, sgd)" in subtitle(si.views.curve(labelled, "d_model", "order"))
+
+
+@pytest.mark.parametrize("lacking", [["reward"], ["engine", "gamma", "d_head", "n_layers"], ["seed"]])
+def test_a_table_that_lacks_settings_is_still_split(runs, lacking):
+    expected = lines(si.views.curve(runs, "d_model", "order"))
+    assert lines(si.views.curve(runs.drop(columns=lacking), "d_model", "order")) == expected
+
+
+def test_older_rows_have_the_default_of_a_newer_setting(runs):
+    older, newer = runs.query("seed == 0").drop(columns="reward"), runs.query("seed > 0")
+    joined = pd.concat([older, newer, newer.assign(reward="shaped", order=0.0)]).query("length == 6")
+    found = lines(si.views.curve(joined, "d_model", "order"))
+    assert (found["reward sparse"], found["reward shaped"]) == ([0.612, 0.642], [0, 0])
+
+
+@pytest.mark.parametrize(("name", "values"), [("layer", [0, 1]), ("engine", ["kernel", "torch"]), ("kept", [0.1, 0.5])])
+def test_a_column_that_tells_the_rows_of_a_seed_apart_gets_lines(runs, name, values):
+    six = runs.query("length == 6")
+    joined = pd.concat([six.assign(wrong=six.seed, **{name: values[0]}), six.assign(order=0.0, **{name: values[1]})])
+    found = lines(si.views.curve(joined, "d_model", "order"))
+    assert [found[f"{name} {value}"] for value in values] == [[0.612, 0.642], [0, 0]]
+
+
+def test_many_rows_of_one_model_do_not_narrow_the_interval(runs):
+    def bands(table):
+        return [trace.y for trace in si.views.curve(table, "d_model", "order").data if trace.fill]
+
+    np.testing.assert_allclose(bands(pd.concat([runs.assign(input=index) for index in range(40)])), bands(runs))
+
+
+def test_three_more_settings_get_panels(runs):
+    cells = itertools.product([0.5, 0.9, 0.99], ["sparse", "shaped"])
+    table = pd.concat(runs.assign(gamma=gamma, reward=reward, order=runs.order * gamma) for gamma, reward in cells)
+    figure = si.views.curve(table, "d_model", "order")
+    assert [trace.name for trace in figure.data if trace.showlegend] == ["gamma 0.5", "gamma 0.9", "gamma 0.99"]
+    assert [note.text for note in figure.layout.annotations][1:3] == [
+        "length 6, reward sparse",
+        "length 8, reward shaped",
+    ]
+    (line,) = [trace for trace in figure.data if (trace.name, trace.xaxis) == ("gamma 0.5", "x3")]
+    np.testing.assert_allclose(line.y, [0.406, 0.421])
+
+
+def test_a_sorters_mlp_that_follows_its_width_is_no_axis():
+    rows = [
+        {**SORTERS.defaults, "d_model": size, "d_head": size, "d_mlp": 2 * size, "loss": 1 / size} for size in (4, 8)
+    ]
+    assert lines(si.views.curve(pd.DataFrame(rows).assign(engine="torch"), "d_model", "loss")) == {
+        "Loss": [0.25, 0.125]
+    }
+
+
+def test_runs_without_the_score_are_counted(runs):
+    runs.loc[0, "order"] = None
+    assert "1 of 12 rows" in subtitle(si.views.curve(runs, "d_model", "order"))
+
+
+def test_text_on_the_axis_stays_text(runs):
+    figure = si.views.curve(runs.assign(note="<b>a</b>"), "note", "order")
+    assert {label for trace in figure.data for label in trace.x} == {"&lt;b&gt;a&lt;/b&gt;"}
+
+
+def test_cell_means_split_as_figures_do_and_skip_a_score_that_some_runs_lack(runs):
+    runs.loc[0, "order_null"] = None
+    means = cell_means(runs.drop(columns=["reward", "engine"]), ["order", "order_null", "absent"])
+    assert means[["length", "d_model", "runs"]].to_numpy().tolist() == [[6, 2, 3], [6, 32, 3], [8, 2, 3], [8, 32, 3]]
+    np.testing.assert_allclose(means.order, [0.612, 0.642, 0.812, 0.842])
+    np.testing.assert_allclose(means.order_null, [np.nan, 1 / 6, 1 / 8, 1 / 8])

@@ -11,10 +11,13 @@ import plotly.graph_objects as go
 
 from sortinterp import checks
 from sortinterp.studies import statistics
-from sortinterp.sweeps.summaries import varied_settings
+from sortinterp.sweeps import summaries
 from sortinterp.views.core import theme
-from sortinterp.views.core.figures import Figure, add_line, new_figure
+from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 
+_FEW_LINES, _MOST_LINES, _MOST_PANELS = 4, 16, 12
+_LEGEND_WIDTH = 60  # characters in a row of a narrow figure's legend
+_CELL = "cell of the grid"
 _WORDS = {
     "d_model": "Width (d_model)",
     "length": "Sequence length",
@@ -28,7 +31,8 @@ _WORDS = {
 
 
 def in_words(column: str) -> str:
-    return _WORDS.get(column, column.replace("_", " ").capitalize())
+    """The axis title for a column."""
+    return _WORDS.get(column, str(column).replace("_", " ").capitalize())
 
 
 def cell_label(names: Sequence[str], values: Sequence[Any]) -> str:
@@ -38,12 +42,26 @@ def cell_label(names: Sequence[str], values: Sequence[Any]) -> str:
 
 def compact(value: Any) -> str:
     """A setting's value as a label."""
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return "None"
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | float | np.number):
         return str(value)
     for suffix, unit in (("M", 10**6), ("k", 10**3)):
         if value >= unit and float(value) % (unit // 10) == 0:
             return f"{value / unit:g}{suffix}"
     return f"{value:.10g}"
+
+
+def listed(values: pd.Series) -> str:
+    """A setting's different values, such as `4, 8, 32`, or their number if they are many."""
+    labels = [compact(value) for value, _ in values.groupby(values, dropna=False)]
+    return ", ".join(labels) if len(labels) <= _MOST_LINES else f"{len(labels):,} values"
+
+
+def _on_axis(values: Any) -> Any:
+    """Numbers as they are, and anything else as labels that Plotly shows as plain text."""
+    values = pd.Series(values)
+    return values if values.dtype.kind in "iuf" else [theme.text(compact(value)) for value in values]
 
 
 def add_means(
@@ -61,10 +79,10 @@ def add_means(
     """Add the mean of `y` at each `x`, with its interval. With `counts`, write the number of models at each point."""
     points = statistics.summary(runs, y, x, shares=shares, within=within)
     notes = [f"{count} model{'s' * (count != 1)}" for count in points["count"]]
-    add_line(figure, points[x], points.value, name, low=points.low, high=points.high, notes=notes, **style)
+    add_line(figure, _on_axis(points[x]), points.value, name, low=points.low, high=points.high, notes=notes, **style)
     if counts:
         font = {"size": 10, "color": style.get("colour", theme.BLUE)}
-        labels = go.Scatter(x=points[x], y=points.high.fillna(points.value), text=points["count"].astype(str))
+        labels = go.Scatter(x=_on_axis(points[x]), y=points.high.fillna(points.value), text=points["count"].astype(str))
         labels.update(mode="text", textposition="top center", textfont=font, cliponaxis=False)
         labels.update(hoverinfo="skip", showlegend=False, legendgroup=theme.text(name))
         figure.add_trace(labels, row=style.get("row"), col=style.get("col"))
@@ -74,14 +92,14 @@ def add_null(figure: Figure, runs: pd.DataFrame, x: str, y: str, name: str, **st
     """Add the mean of a null at each `x`, as a dotted line."""
     means = runs.groupby(x)[y].mean()
     style.setdefault("colour", theme.GREY)
-    add_line(figure, means.index, means, name, dash="dot", markers=False, **style)
+    add_line(figure, _on_axis(means.index), means, name, dash="dot", markers=False, **style)
 
 
 def grid_axis(figure: Figure, values: pd.Series, *, log: bool = True) -> None:
     """Put a tick at each value of the setting, on a log scale where one is asked for and fits."""
-    ticks = values.dropna().drop_duplicates().sort_values()
+    ticks = pd.Series(values.groupby(values).size().index)
     if ticks.dtype.kind not in "iuf":
-        figure.update_xaxes(type="category")
+        figure.update_xaxes(type="category", categoryorder="array", categoryarray=_on_axis(ticks))
         return
     figure.update_xaxes(type="log" if log and ticks.min() > 0 else "linear")
     if len(ticks) <= 14:
@@ -94,6 +112,7 @@ def curve(
     y: str = "accuracy",
     *,
     by: str | Sequence[str] | None = None,
+    panels: str | Sequence[str] | None = None,
     null: str | None = None,
     shares: bool = False,
     log_x: bool = True,
@@ -103,11 +122,15 @@ def curve(
 ) -> Figure:
     """A score against a setting: the mean over seeds, its 95% interval, and the score's null.
 
+    Unlike runs are kept apart: every other setting that varies gets lines or panels. Whatever is pooled, because you
+    chose `by` or because there are too many, is named under the title.
+
     Args:
-        runs: A table with a row for each model, such as `sweep` returns.
+        runs: A table with a row for each model, such as `sweep`, `results` or `measure` returns.
         x: The column of the setting.
         y: The column of the score.
-        by: The columns whose values get a line each. Unless given, every other setting that the sweep varies.
+        by: The columns whose values get a line each.
+        panels: The columns whose values get a panel each.
         null: The column of the null; `y` followed by `_null` unless given, if there is one.
         shares: Whether `y` is true or false for each model. The interval is then Wilson's, not the bootstrap's.
         log_x: Whether the setting is on a log scale, where all its values are positive.
@@ -122,25 +145,96 @@ def curve(
     """
     if not isinstance(runs, pd.DataFrame):
         raise TypeError(f"expected the table that sortinterp.sweep returns, but got {type(runs).__name__}.")
-    keys = [name for name in varied_settings(runs) if name != x] if by is None else np.atleast_1d(by).tolist()
     null = null or (f"{y}_null" if f"{y}_null" in runs else None)
-    for column in (x, y, *keys, *([null] if null else [])):
+    scores = [y, null] if null else [y]
+    lines, split = (None if names is None else np.atleast_1d(names).tolist() for names in (by, panels))
+    for column in (x, *scores, *(lines or ()), *(split or ())):
         checks.one_of("a column", column, list(runs.columns))
-    if not runs[y].notna().any():
-        raise ValueError(f"no run has a value of {y}, so there is nothing to draw.")
+    runs, left_out = _with_scores(summaries.with_defaults(runs), x, scores)
+    if lines is None:
+        axes = summaries.grid_axes(runs, [x, *(split or ())], scores)
+        lines, split = _lines_and_panels(runs, axes) if split is None else (axes, split)
+    split = split or []
+    keys = list(dict.fromkeys([x, *lines, *split]))
+    pooled = summaries.pooled_columns(runs, keys, scores)
 
     x_title, y_title = x_title or in_words(x), y_title or in_words(y)
-    subtitle = "Share of models, with Wilson's 95% interval" if shares else "Mean over seeds, with its 95% interval"
-    figure = new_figure(
-        title or f"{y_title} against {x}", x_title, y_title, subtitle=subtitle + "; dotted: the null" * bool(null)
-    )
-    for index, (values, group) in enumerate(runs.groupby(keys, dropna=False) if keys else [((), runs)]):
-        name, colour = cell_label(keys, values), theme.colour(index)
-        dash = "dash" if index // len(theme.COLOURS) % 2 else "solid"
-        add_means(figure, group, x, y, name or y_title, shares=shares, colour=colour, dash=dash)
-        if null:
-            add_null(
-                figure, group, x, null, f"Null ({name})" if keys else "Null", colour=colour if keys else theme.GREY
+    mean = f"Mean over {'seeds' if 'seed' in runs else 'rows'}, with its 95% interval"
+    subtitle = "Share of models, with Wilson's 95% interval" if shares else mean
+    subtitle += "; dotted: the null" * bool(null and runs[null].notna().any())
+    if pooled:
+        subtitle += ". Pooled over " + ", ".join(f"{name} ({listed(runs[name])})" for name in pooled)
+    if left_out:
+        subtitle += f". Left out, for lack of a value: {left_out:,} of {left_out + len(runs):,} rows"
+    models = _one_row_a_model(runs, keys, scores)
+    groups = _labelled_groups(models, split)
+    figure, places = _canvas(title or f"{y_title} against {x}", list(groups), x_title, y_title, subtitle)
+    names = list(_labelled_groups(models, lines))
+    for panel, place in zip(groups.values(), places, strict=True):
+        for name, line in _labelled_groups(panel, lines).items():
+            index = names.index(name)
+            colour, dash = theme.colour(index), "dash" if index // len(theme.COLOURS) % 2 else "solid"
+            add_means(
+                figure, line, x, y, name or y_title, shares=shares, within=_CELL, colour=colour, dash=dash, **place
             )
+            if null and line[null].notna().any() and not name:
+                add_null(figure, line, x, null, "Null", **place)
+            elif null and line[null].notna().any():
+                add_null(figure, line, x, null, f"Null ({name})", colour=colour, **place)
+                figure.data[-1].update(showlegend=False, legendgroup=theme.text(name))
     grid_axis(figure, runs[x], log=log_x)
-    return figure
+    legend_rows = sum(len(name) + 8 for name in names) // _LEGEND_WIDTH
+    return figure.update_layout(height=figure.layout.height + 20 * legend_rows)
+
+
+def _with_scores(runs: pd.DataFrame, x: str, scores: Sequence[str]) -> tuple[pd.DataFrame, int]:
+    """The rows that have `x` and the first score, with the scores as floats, and the number of other rows."""
+    for name in scores:
+        try:
+            runs[name] = statistics.as_values(runs[name])
+        except (TypeError, ValueError):
+            raise ValueError(f"the column {name} does not hold numbers, so it has no mean. Choose a score.") from None
+    if (scored := runs.dropna(subset=[x, scores[0]])).empty:
+        raise ValueError(f"no run has a value of {scores[0]} and of {x}, so there is nothing to draw.")
+    return scored, len(runs) - len(scored)
+
+
+def _lines_and_panels(runs: pd.DataFrame, axes: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The axes that get lines and those that get panels. Any for which there is no room are in neither."""
+    sizes = {name: size for name in axes if (size := summaries.count_cells(runs, [name])) <= _MOST_LINES}
+    if len(sizes) < 2 or summaries.count_cells(runs, list(sizes)) <= _FEW_LINES:
+        return list(sizes), []
+    line = max(sizes, key=lambda name: (sizes[name] <= len(theme.COLOURS), sizes[name]))
+    lines = [name for name in sizes if summaries.count_cells(runs, [line, name]) == sizes[line] == sizes[name]]
+    panels: list[str] = []
+    for name in sizes:
+        if name not in lines and summaries.count_cells(runs, [*panels, name]) <= _MOST_PANELS:
+            panels.append(name)
+    return lines, panels
+
+
+def _one_row_a_model(runs: pd.DataFrame, keys: Sequence[str], scores: Sequence[str]) -> pd.DataFrame:
+    """The rows to resample, each with its cell of the grid. A model with several rows at a point counts once."""
+    cell = list(dict.fromkeys([*keys, *summaries.varied_settings(runs)]))
+    runs = runs.assign(
+        **{_CELL: runs.groupby([name for name in cell if name != "seed"] or cell, dropna=False).ngroup()}
+    )
+    if "seed" not in runs:
+        return runs
+    models = runs.groupby([_CELL, "seed"], dropna=False)
+    return runs.assign(**{name: models[name].transform("mean") for name in scores}).drop_duplicates([_CELL, "seed"])
+
+
+def _labelled_groups(runs: pd.DataFrame, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
+    groups = runs.groupby(list(keys), dropna=False) if keys else [((), runs)]
+    return {cell_label(keys, values): group for values, group in groups}
+
+
+def _canvas(title: str, panels: Sequence[str], x: str, y: str, subtitle: str) -> tuple[Figure, list[dict[str, Any]]]:
+    """An empty figure, and the place of each panel. Long titles get wide panels."""
+    if not any(panels):
+        return new_figure(title, x, y, subtitle=subtitle), [{}]
+    longest = max(map(len, panels))
+    columns = 1 if longest > 48 else 2 if longest > 30 or len(panels) == 4 else 3
+    figure, places = new_panels(title, panels, x, y, subtitle=subtitle, columns=columns, panel_height=220, share_y=True)
+    return figure.update_yaxes(matches="y"), places
