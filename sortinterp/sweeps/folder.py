@@ -68,11 +68,11 @@ def _stored_kind(path: Path) -> str | None:
 
 
 class SweepFolder:
-    """Reads and writes one folder, from any number of threads and processes. Each header is read once."""
+    """Reads and writes one folder, from any number of threads and processes. Each file is read once."""
 
     def __init__(self, path: Path, kind: RunKind) -> None:
         self.path, self.kind = path.absolute(), kind
-        self._headers: dict[str, tuple[tuple[int, ...], Stored | None]] = {}
+        self._files: dict[str, tuple[tuple[int, ...], Stored | None]] = {}
         self._writing = threading.Lock()
 
     @classmethod
@@ -112,7 +112,9 @@ class SweepFolder:
         (self.path / ".locks").mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(filelock.FileLock(self.path / ".locks" / name, timeout=-1 if wait else 0))
+                # filelock's fallback is a marker file, which after a kill only the same host could reclaim.
+                lock = filelock.FileLock(self.path / ".locks" / name, timeout=-1 if wait else 0, fallback_to_soft=False)
+                stack.enter_context(lock)
                 got = True
             except filelock.Timeout:
                 got = False
@@ -130,14 +132,14 @@ class SweepFolder:
         except FileNotFoundError:
             return None
         stamp = status.st_ino, status.st_size, status.st_mtime_ns
-        if name not in self._headers or self._headers[name][0] != stamp:
-            self._headers[name] = stamp, self._read_header(name)
-        return self._headers[name][1]
+        if name not in self._files or self._files[name][0] != stamp:
+            self._files[name] = stamp, self._read_run(name)
+        return self._files[name][1]
 
-    def _read_header(self, name: str) -> Stored | None:
+    def _read_run(self, name: str) -> Stored | None:
         file = self.model_path(name)
         try:
-            header = read_model_file(file, tensors=False).header
+            header = read_model_file(file).header  # in full, since a damaged model must not keep its scores
         except ValueError as error:
             raise ValueError(f"{error} To go on without it, move it out of the sweep's folder.") from error
         if RECORD_KEY not in header or header.get("kind") != self.kind.name:
@@ -168,12 +170,17 @@ class SweepFolder:
             failure.unlink(missing_ok=True)
 
     def _row(self, name: str) -> dict[str, Any] | None:
-        file = self.path / f"{name}{_FAILED_SUFFIX}"
-        if stored := self.stored(name):
-            return stored.row
-        with damage_reported(file), contextlib.suppress(FileNotFoundError):
-            return {**self.kind.defaults, **json.loads(file.read_text(encoding="utf-8")), "path": None}
-        return stored.row if (stored := self.stored(name)) else None  # another process may just have finished it
+        failure = self._failure(name)  # first, since another process may replace it by a model at any moment
+        return stored.row if (stored := self.stored(name)) else failure
+
+    def _failure(self, name: str) -> dict[str, Any] | None:
+        """The row of the failed run of this name. A file that does not record that very run is not one."""
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, AttributeError, KeyError):
+            record = json.loads((self.path / f"{name}{_FAILED_SUFFIX}").read_bytes())
+            settings = {key: record.get(key, default) for key, default in self.kind.defaults.items()}
+            if run_name(self.kind, settings) == name and record["error"]:
+                return settings | {key: record[key] for key in ("engine", "device", "error")} | {"path": None}
+        return None
 
     def table(self, names: Iterable[str] | None = None) -> pd.DataFrame:
         """A row for each of `names`, or for every run in the folder. `path` is the file's name alone."""
@@ -182,10 +189,12 @@ class SweepFolder:
             table = self.table(failed | {file.stem for file in _model_files(self.path)})
             order = [name for name in self.kind.defaults if name != "seed"]
             return table.sort_values([*order, "seed"], ignore_index=True)
-        table = pd.DataFrame([row for name in names if (row := self._row(name)) is not None])
+        rows = [row for name in names if (row := self._row(name)) is not None]
+        fullest_first = sorted({tuple(row) for row in rows}, key=lambda columns: (-len(columns), columns))
+        columns = dict.fromkeys(name for names in fullest_first for name in names)  # older runs lack newer scores
         first, last = [*self.kind.defaults, "engine", "device"], ["path", "error"]
-        scores = [name for name in table.columns if name not in (*first, *last)] or list(self.kind.headline)
-        return table.reindex(columns=[*first, *scores, *last])
+        scores = [name for name in columns if name not in (*first, *last)] or list(self.kind.headline)
+        return pd.DataFrame(rows).reindex(columns=[*first, *scores, *last])
 
     def write_results(self) -> None:
         """Derive `results.csv` from the files that are here now, whoever wrote them."""

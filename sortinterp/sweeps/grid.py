@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import hashlib
 import itertools
@@ -13,8 +14,10 @@ from typing import Any
 
 from sortinterp import checks
 from sortinterp.sweeps.kinds import RunKind, Settings
+from sortinterp.training.common import checked_snapshots
 
 MAX_RUNS = 100_000
+MAX_SNAPSHOTS = 1_000_000
 _LONGEST_NAME = 140  # leaves room for suffixes on every common file system
 _NAMEABLE = re.compile(r"[\w.=+-]+", re.ASCII)
 
@@ -30,7 +33,7 @@ class Planned:
 
 def run_name(kind: RunKind, settings: Settings) -> str:
     """The settings that `kind` always names, and then any others that are not at their defaults."""
-    usual = {**kind.defaults, **{name: settings[other] for name, other in kind.follows.items()}}
+    usual = {**kind.defaults, "d_head": settings["d_model"]}
     unusual = sorted(name for name, value in settings.items() if name not in kind.named and value != usual[name])
     parts = [f"{name}={settings[name]}" for name in (*kind.named, *unusual)]
     name = "-".join(parts)
@@ -45,8 +48,8 @@ def _axis(name: str, value: Any) -> list[Any]:
         return [value]
     values = list(itertools.islice(value, MAX_RUNS + 1))
     if len(values) > MAX_RUNS:
-        raise ValueError(f"{name} has over {MAX_RUNS:,} values, and the limit is {MAX_RUNS:,} runs a sweep.")
-    return sorted(values) if isinstance(value, set | frozenset) else values
+        raise ValueError(f"{name} has too many values: the limit is {MAX_RUNS:,}. Give fewer.")
+    return sorted(values, key=lambda each: (each is not None, each)) if isinstance(value, set | frozenset) else values
 
 
 def plan_grid(
@@ -63,13 +66,19 @@ def plan_grid(
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise ValueError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,} runs a sweep. Split it.")
 
-    asked = () if grid.get("snapshots") is None else grid["snapshots"]
     longest = max(checks.whole("steps", steps) for steps in axes.get("steps", [kind.defaults["steps"]]))
-    snapshots = sorted({checks.whole("a snapshot's step", step, 0, longest) for step in _axis("snapshots", asked)})
+    snapshots = checked_snapshots(
+        None if (asked := grid.get("snapshots")) is None else _axis("snapshots", asked), longest
+    )
+    if count * len(snapshots) > MAX_SNAPSHOTS:
+        raise ValueError(
+            f"{count:,} runs with {len(snapshots):,} snapshots each are over the limit of {MAX_SNAPSHOTS:,} "
+            "snapshots a sweep. Ask for fewer, or split the grid."
+        )
     planned = {}
     for values in itertools.product(*axes.values()):
         point = {**kind.defaults, **dict(zip(axes, values, strict=True))}
-        reached = [step for step in snapshots if step <= checks.whole("steps", point["steps"])]
+        reached = snapshots[: bisect.bisect_right(snapshots, checks.whole("steps", point["steps"]))]
         run = _plan(kind, point, reached, engine, None if device is None else str(device), remote)
         settings = kind.settings(run)
         name = run_name(kind, settings)

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -43,16 +44,16 @@ def test_the_table_is_rebuilt_from_the_run_files_alone(folder):
     assert expected.error.notna().tolist() == [False] * 4 + [True]
 
 
-def test_each_header_is_read_once_and_no_tensor(folder, monkeypatch):
+def test_each_file_is_read_once(folder, monkeypatch):
     reads = []
 
-    def counted(file, *, tensors):
-        reads.append((file.name, tensors))
-        return storage.read_model_file(file, tensors=tensors)
+    def counted(file):
+        reads.append(file.name)
+        return storage.read_model_file(file)
 
     monkeypatch.setattr(folder_module, "read_model_file", counted)
     si.sweep(folder, **GRID)
-    assert sorted(reads) == sorted((file.name, False) for file in folder.glob("*.safetensors"))
+    assert sorted(reads) == sorted(file.name for file in folder.glob("*.safetensors"))
 
 
 def test_copies_and_other_models_are_not_counted_as_runs(folder):
@@ -73,6 +74,11 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[:-9])
 
 
+def zero_the_tensors(file):
+    storage.write_model_file(file, storage.read_model_file(file))  # which adds the checksum
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+
+
 def make_foreign(file):
     safetensors.numpy.save_file({"weight": np.zeros(3)}, file)
 
@@ -89,7 +95,13 @@ def add_a_setting(file):
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(truncate, "truncated"), (make_foreign, "not written by"), (make_newer, "Upgrade"), (add_a_setting, "Upgrade")],
+    [
+        (truncate, "truncated"),
+        (zero_the_tensors, "checksum"),
+        (make_foreign, "not written by"),
+        (make_newer, "Upgrade"),
+        (add_a_setting, "Upgrade"),
+    ],
 )
 def test_a_bad_file_is_named_before_any_training(folder, spoil, message):
     spoil(folder / NAME)
@@ -126,3 +138,20 @@ def test_only_long_abandoned_partial_files_are_removed(folder):
     os.utime(folder / ".old.partial", (0, 0))
     si.sweep(folder, **GRID)
     assert [file.name for file in folder.glob(".*.partial")] == [".in-use.partial"]
+
+
+@pytest.mark.parametrize("content", ["{}", "[]", "not JSON", '{"error": "mine"}', None])
+def test_a_stray_failure_file_is_not_a_run(folder, content):
+    (record,) = folder.glob("*.failed.json")
+    for name in ("x", "length=3-d_model=4-steps=2048-seed=9"):
+        (folder / f"{name}.failed.json").write_text(content or record.read_text())
+    assert SweepFolder.open(folder).table().error.notna().tolist() == [False] * 4 + [True]
+
+
+def test_without_flock_no_marker_is_left_to_block_another_host(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no flock here")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with SweepFolder.open(folder).lock("run", wait=False), SweepFolder.open(folder).lock("run", wait=False) as second:
+        assert second

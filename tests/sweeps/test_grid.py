@@ -59,3 +59,15 @@ def test_snapshots_are_no_axis_and_each_run_takes_those_that_it_reaches():
 def test_the_machine_that_submits_to_a_cluster_needs_no_gpu():
     (planned,) = plan_grid(AGENTS, {}, None, "cuda", remote=True)
     assert (planned.run.engine, planned.run.device) == ("torch", "cuda")
+
+
+def test_a_single_precision_number_names_the_run_that_it_prints_as():
+    assert names(learning_rate=np.array([1e-3, 3e-4], np.float32)) == names(learning_rate=[1e-3, 3e-4])
+
+
+@pytest.mark.parametrize(
+    "grid", [{"snapshots": range(10**9), "steps": 10**9}, {"snapshots": range(1000), "seed": range(50_000)}]
+)
+def test_too_many_snapshots_are_refused(grid):
+    with pytest.raises(ValueError, match=r"(?s)(?=.*snapshots)(?=.*(limit|at most))"):
+        names(**grid)
