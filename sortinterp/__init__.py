@@ -3,6 +3,9 @@
 The public names are listed in `__init__.pyi`. Each is imported when it is first used.
 """
 
+from sortinterp import interrupts as _interrupts  # noqa: F401 (first, since the other imports take a while)
+
+# isort: split
 import gymnasium as _gymnasium
 import lazy_loader as _lazy_loader
 

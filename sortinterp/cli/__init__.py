@@ -11,11 +11,12 @@ from typing import Any
 
 import typer
 
-from sortinterp.cli import commands
-from sortinterp.cli.typed import with_lists_joined
+from sortinterp import interrupts
+from sortinterp.cli import commands, typed
 from sortinterp.version import __version__
 
-_INTERRUPTED = 130
+_AFTER_CTRL_C = dict.fromkeys(["sweep", "reproduce"], "finished runs are saved; the same command goes on.")
+_AFTER_CTRL_C |= dict.fromkeys(["report", "explore"], "the page may not have been written.")
 _USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError)
 
 app = typer.Typer(
@@ -29,7 +30,7 @@ app.command()(commands.evaluate)
 app.command(context_settings={"ignore_unknown_options": True})(commands.sort)  # so that -3 is a number
 app.command()(commands.explore)
 app.command()(commands.pretrained)
-app.command()(commands.sweep)
+app.command(epilog=typed.LISTS)(commands.sweep)
 app.command()(commands.report)
 app.command()(commands.reproduce)
 
@@ -50,10 +51,14 @@ def run(arguments: Sequence[str]) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            status = app(with_lists_joined(arguments), prog_name="sortinterp", standalone_mode=False)
-            sys.stdout.flush()
+            with interrupts.raised():
+                status = app(typed.with_lists_joined(arguments), prog_name="sortinterp", standalone_mode=False)
+                sys.stdout.flush()
         except (KeyboardInterrupt, typer.Abort):
-            status = _INTERRUPTED
+            status = interrupts.STATUS
+        except interrupts.Interrupted as interruption:
+            _say("interrupted", interruption)
+            return interrupts.STATUS
         except Exception as error:
             if hasattr(error, "format_message"):  # Typer's usage errors, whose class it does not export
                 _say("error", f"{error.format_message()} See --help.")
@@ -62,9 +67,8 @@ def run(arguments: Sequence[str]) -> int:
                 raise
             _say("error", str(error) or type(error).__name__)
             return 1
-    if status == _INTERRUPTED:
-        resumes = {"sweep", "reproduce"}.intersection(arguments[:1])
-        _say("interrupted", "finished runs are saved; the same command goes on." if resumes else "nothing was saved.")
+    if status == interrupts.STATUS:
+        _say("interrupted", _AFTER_CTRL_C.get("".join(arguments[:1]), "nothing was saved."))
     return status or 0
 
 

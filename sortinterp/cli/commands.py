@@ -18,6 +18,7 @@ import sortinterp as si
 from sortinterp import checks
 from sortinterp.cli import options, typed
 from sortinterp.files import writable_file
+from sortinterp.interrupts import Interrupted
 from sortinterp.models.storage import SUFFIX
 from sortinterp.progress import progress_bar
 from sortinterp.training.ppo.settings import PPOSettings
@@ -55,9 +56,20 @@ def train(
     file = writable_file(name if out is None else out)
     if out is None and file.exists():
         raise FileExistsError(f"{file} exists. To replace it, name it with --out.")
-    model = run()
-    print(f"Saved {model!r} to {model.save(file)}")
-    print(repr(si.evaluate(model)))
+    before = _inode(file)
+    try:
+        model = run()
+        print(f"Saved {model!r} to {model.save(file)}")
+        print(repr(si.evaluate(model)))
+    except KeyboardInterrupt:
+        if _inode(file) == before:
+            raise
+        raise Interrupted(f"the model is saved. For its scores: sortinterp evaluate {shlex.quote(str(file))}") from None
+
+
+def _inode(file: Path) -> int | None:
+    """What changes when the file is saved, since saving renames a new file over it."""
+    return file.stat().st_ino if file.exists() else None
 
 
 def _new_training(
@@ -144,7 +156,9 @@ def pretrained() -> None:
 def sweep(
     folder: Annotated[str | None, typer.Argument(metavar="OUT", help="The folder for models and results.csv.")] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The same as OUT.")] = None,
-    seeds: Annotated[str | None, typer.Option(metavar="N", help="How many seeds, from 0; or 0,1,2; or 10-19.")] = None,
+    seeds: Annotated[
+        list[str] | None, typer.Option(metavar="N", help="How many seeds, from 0; or 0,1,2; or 10-19.")
+    ] = None,
     kind: options.Kind = "agent",
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -159,21 +173,21 @@ def sweep(
     A list, such as --d-model 4,16,64, makes any setting an axis of the grid.
     """
     from sortinterp.sweeps.kinds import run_kind
-    from sortinterp.sweeps.sweep import Resources, plan_grids, sweep_grids
+    from sortinterp.sweeps.sweep import Resources, sweep_grids
 
     if len(places := {folder, out} - {None}) != 1:
         raise ValueError("name one folder to write in, as in: sortinterp sweep runs/width --d-model 4,32 --seeds 3")
     grid: dict[str, Any] = {
         name: typed.values(name, text) for name, text in options.typed_settings(settings, others).items()
     }
-    if seeds is not None:
+    if seeds:
         if "seed" in grid:
             raise ValueError("give --seed or --seeds, not both.")
         grid["seed"] = typed.seeds(seeds)
     place = str(places.pop())
     with _cluster(scheduler) as executor:
         resources = Resources(workers, executor, engine, device, progress)  # type: ignore[arg-type]
-        _point_to_idle_gpu(plan_grids(kind, [grid], resources), resources)
+        _point_to_idle_gpu([(kind, [grid])], resources)
         runs = sweep_grids(place, kind, [grid], resources)
     _print_means(runs, run_kind(kind).headline)
     print(f"Runs: {Path(place, 'results.csv')}\nFor figures: sortinterp report {shlex.quote(place)}")
@@ -202,13 +216,12 @@ def reproduce(
     """Run a study, or finish it, and write its tables and report."""
     from sortinterp.papers import study_named
     from sortinterp.studies.claims import readable
-    from sortinterp.sweeps.sweep import Resources, plan_grids
+    from sortinterp.sweeps.sweep import Resources
 
     declared = study_named(study)
     with _cluster(scheduler) as executor:
         resources = Resources(workers, executor, engine, device, progress)  # type: ignore[arg-type]
-        sweeps = declared.sweeps(quick).values()
-        _point_to_idle_gpu([run for each in sweeps for run in plan_grids(each.kind, each.grids, resources)], resources)
+        _point_to_idle_gpu([(each.kind, each.grids) for each in declared.sweeps(quick).values()], resources)
         done = si.reproduce(study, f"runs/{study}" if out is None else out, quick=quick, **vars(resources))
     _print_means(done.results, declared.headline)
     for row in readable(done.claims).to_dict("records"):
@@ -249,9 +262,12 @@ def _cluster(address: str | None) -> Iterator[Any]:
         yield client
 
 
-def _point_to_idle_gpu(planned: Sequence[Any], resources: Any) -> None:
+def _point_to_idle_gpu(sweeps: Sequence[tuple[str, Any]], resources: Any) -> None:
+    from sortinterp.sweeps.sweep import plan_grids
+
     on_this_cpu = resources.device is None and resources.executor is None and resources.engine != "kernel"
-    if on_this_cpu and sum(each.run.steps for each in planned) >= _LARGE_SWEEP_STEPS and _has_gpu():
+    steps = (each.run.steps for kind, grids in sweeps for each in plan_grids(kind, grids, resources))
+    if on_this_cpu and _has_gpu() and sum(steps) >= _LARGE_SWEEP_STEPS:
         print("This machine has a GPU that the sweep leaves idle. To train there, add --device cuda.", file=sys.stderr)
 
 

@@ -10,6 +10,10 @@ from typing import Any
 
 from sortinterp import checks
 
+LISTS = "Spaces or commas separate values; a comma that could be read two ways (1,500 or 0,5) is refused."
+
+_STEPS = ("steps", "snapshots")
+_SIZES = ("length", "d_model", "d_head", "n_layers", "n_heads")
 _WRAPPED = re.compile(r"(?:(?:np\.|torch\.)?(?:array|tensor))?[\[({]\s*(.*?)\s*[\])}]|[\"'](.*)[\"']", re.DOTALL)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
 _NUMERIC_WORD = re.compile(r"[\[(]?(?:\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
@@ -77,18 +81,33 @@ def values(name: str, text: str) -> list[Any]:
     return found
 
 
-def _split_commas(name: str, piece: str) -> list[str]:
-    if _THOUSANDS.fullmatch(piece) and re.search(r"[, ]0", piece) and len(piece) <= len("999,999,999"):
-        return [re.sub("[, ]", "", piece)]
-    is_count = name in ("steps", "snapshots")
-    decimal = re.fullmatch(r"\d+,\d[kmb]" if is_count else r"0,\d+|[1-9],\d+e-\d+", piece, re.IGNORECASE)
-    grouped = re.search(r",0\d", piece) or (is_count and _THOUSANDS.fullmatch(piece))
-    if name != "seed" and (decimal or grouped):
+def _split_commas(name: str, word: str) -> list[str]:
+    """The rule of `LISTS`: commas separate values, unless they can only mark thousands, or could mean either."""
+    is_thousands = _THOUSANDS.fullmatch(word)
+    if is_thousands and re.search(r"[, ]0", word) and len(word) <= len("999,999,999"):  # no value starts with 0
+        return [re.sub("[, ]", "", word)]
+    if _may_be_thousands(name, word) if is_thousands else _may_hold_a_decimal_comma(name, word):
         raise ValueError(
-            f"{name} {piece!r} may be one number or several. Write one as 0.5, 1500 or 1.5M, "
-            "and several with a space after each comma."
+            f"{name} {word!r} may be one number or several. Write one as 0.5, 1500 or 1.5M, "
+            "and several with spaces between them."
         )
-    return [word for word in piece.split(",") if word]
+    return [part for part in word.split(",") if part]
+
+
+def _may_be_thousands(name: str, word: str) -> bool:
+    """Steps always may. A size never is so large. Otherwise `64,128` is a list, and the leap of `1,500` is in doubt."""
+    first, second, *_ = map(int, re.split("[, ]", word))
+    return name in _STEPS or bool(re.search(",0", word)) or (name not in _SIZES and second > 16 * first)
+
+
+def _may_hold_a_decimal_comma(name: str, word: str) -> bool:
+    """As in `1,25k`, `0,5` or `2,5e-4`. Seeds are whole, and snapshots often start at 0."""
+    if name == "seed":
+        return False
+    first = "[1-9]" if name == "snapshots" else r"\d"
+    number = rf"{first}(\d?,\d+|\d*,\d)[kmb]" if name in _STEPS else r"0,\d+|[1-9],\d+(e-\d+|[kmb])"
+    pattern = rf"(.*,)?({number})(,.*)?" if name == "steps" else rf"({number})(,({number}))*"
+    return bool(re.search(r",0\d", word) or re.fullmatch(pattern, word, re.IGNORECASE))
 
 
 def _expanded(name: str, word: str) -> Sequence[Any]:
@@ -97,7 +116,7 @@ def _expanded(name: str, word: str) -> Sequence[Any]:
         if not 0 <= last - first < 100_000:
             raise ValueError(f"{name} {word!r} must run upwards, over at most 100,000 values.")
         return range(first, last + 1)
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}|0\d\d", word) and name in ("steps", "snapshots"):
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}|0\d\d", word) and name in _STEPS:
         raise ValueError(f"{word!r} in {name} may be a group of thousands. Write them as 250k or 250_000.")
     return [_WORDS.get(word.lower(), _number(word.strip("'\"")))]
 
@@ -112,13 +131,20 @@ def one_value(name: str, text: str) -> Any:
     return found[0]
 
 
-def seeds(text: str) -> Sequence[Any]:
-    """`--seeds`: a lone number counts seeds from 0, and anything else lists them."""
-    if not re.fullmatch(r"[^\[(,;]+", text) or _RANGE.search(_bare(text)) or len(found := values("seed", text)) > 1:
-        return values("seed", text)
-    if found[0] == 0:
+def seeds(texts: Sequence[str]) -> Sequence[Any]:
+    """`--seeds`, once or repeated: a lone number counts seeds from 0, and anything else lists them."""
+    lists = [values("seed", text) for text in texts]
+    counts = [
+        len(found) == 1 and not re.search(r"[\[({]|[,;]\W*$", text) and not _RANGE.search(_bare(text))
+        for text, found in zip(texts, lists, strict=True)
+    ]
+    if not any(counts):
+        return [seed for found in lists for seed in found]
+    if len(lists) > 1:
+        raise ValueError("--seeds N counts seeds from 0, and cannot be given twice. To name single seeds, use --seed.")
+    if lists[0][0] == 0:
         raise ValueError("--seeds 0 asks for no seeds. For seed 0 alone, write --seed 0.")
-    return range(checks.whole("--seeds", found[0], 1))
+    return range(checks.whole("--seeds", lists[0][0], 1))
 
 
 def json_safe(value: Any) -> Any:

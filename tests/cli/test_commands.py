@@ -1,5 +1,7 @@
 import json
+import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import sortinterp as si
 from sortinterp import cli
 from sortinterp.cli import commands
 from sortinterp.models.configs import agent_architecture
+from sortinterp.sweeps.kinds import AGENTS
 from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent
 
@@ -144,3 +147,35 @@ def test_a_scheduler_that_does_not_answer(run, monkeypatch):
 def test_a_large_sweep_points_to_an_idle_gpu(run, monkeypatch, options, hint):
     monkeypatch.setattr(commands, "_has_gpu", lambda: True)
     assert ("--device cuda" in run(f"sweep agent.safetensors {options}")[2]) == hint  # refused before it trains
+
+
+def test_repeated_seeds_are_all_trained(run):
+    assert run("sweep runs --length 3 --d-model 4 --steps 0 --seeds 0,1 --seeds 5,6")[0] == 0
+    assert pd.read_csv("runs/results.csv").seed.tolist() == [0, 1, 5, 6]
+
+
+@pytest.mark.parametrize(("step", "message"), [("train", "nothing was saved"), ("score", "the model is saved")])
+def test_ctrl_c_in_train_says_whether_the_file_was_replaced(run, monkeypatch, step, message):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(*((AGENTS, "train") if step == "train" else (si, "evaluate")), interrupt)
+    status, _, errors = run("train --length 4 --steps 1k --out agent.safetensors")
+    assert (status, message in errors, si.load("agent.safetensors").length) == (130, True, 3 + (step == "score"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize("library", ["gymnasium", "typer", "pandas"])
+def test_ctrl_c_during_an_import_is_one_line(tmp_path, library):
+    (tmp_path / f"{library}.py").write_text(  # found first; like a C extension, it makes another error of the signal
+        "import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept KeyboardInterrupt: raise ImportError"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "sortinterp.cli", "pretrained"],
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a runner in the background ignores it
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stderr) == (130, "interrupted: nothing was saved.\n")

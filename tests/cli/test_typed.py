@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,6 +49,16 @@ def test_step_counts(text):
         ("length", "4-6,8", [4, 5, 6, 8]),
         ("length", "4 \N{EN DASH} 6", [4, 5, 6]),
         ("seed", "0,1", [0, 1]),
+        ("d_model", "2,128", [2, 128]),
+        ("num_envs", "8,128", [8, 128]),
+        ("max_episode_steps", "2,000", [2000]),
+        ("max_episode_steps", "50,100,200", [50, 100, 200]),
+        ("max_episode_steps", "1 500", [1, 500]),
+        ("steps", "300,10k", [300, "10k"]),
+        ("steps", "5,10", [5, 10]),
+        ("snapshots", "0,5k", [0, "5k"]),
+        ("snapshots", "0,10,1k,5k", [0, 10, "1k", "5k"]),
+        ("vf_coef", "0,1,2", [0, 1, 2]),
         ("steps", "1M,2M", ["1M", "2M"]),
         ("steps", "100,000, 2,000,000", [100_000, 2_000_000]),
         ("snapshots", "0,100k", [0, "100k"]),
@@ -67,7 +79,13 @@ def test_lists(name, text, expected):
     [
         *(("steps", text) for text in ["1,5M", "250,500", "100,000,200,000", "250.000", "1,000 000"]),
         *(("learning_rate", text) for text in ["0,001", "2,5e-4"]),
+        *(("steps", text) for text in ["1,25k", "12,75M", "1,250k", "0,5M", "1,5M,2,5M", "500k,1,5M"]),
+        *(("max_episode_steps", text) for text in ["1,500", "12,500", "1,5k"]),
+        ("snapshots", "1,5k"),
+        ("batch_size", "8,192"),
+        ("seed", "1,500"),
         ("ent_coef", "0,5"),
+        ("ent_coef", "0,5,0,9"),
         ("seed", "9-0"),
         ("seed", "0-99999999999"),
         ("seed", ","),
@@ -80,10 +98,19 @@ def test_an_unclear_value_is_refused(name, text):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("3", [0, 1, 2]), ("3,4", [3, 4]), ("3 4", [3, 4]), ("3..4", [3, 4]), ("[3]", [3]), ("3-3", [3])],
+    [
+        ("3", [0, 1, 2]),
+        ("3,4", [3, 4]),
+        ("3 4", [3, 4]),
+        ("3..4", [3, 4]),
+        ("[3]", [3]),
+        ("3-3", [3]),
+        ("3,", [3]),
+        ("1,000", [*range(1000)]),
+    ],
 )
 def test_a_lone_number_counts_seeds(text, expected):
-    assert list(typed.seeds(text)) == expected
+    assert list(typed.seeds([text])) == expected
 
 
 def test_numbers_after_an_option_join_it_and_the_folder_does_not():
@@ -103,3 +130,22 @@ def test_numbers_after_an_option_join_it_and_the_folder_does_not():
 )
 def test_the_value_of_a_flag_is_not_taken_for_the_folder(words, expected):
     assert " ".join(typed.with_lists_joined(["sweep", *words.split()])) == f"sweep {expected}"
+
+
+def test_repeated_seeds_add_up_and_a_count_stands_alone():
+    assert typed.seeds(["0,1", "5-6"]) == [0, 1, 5, 6]
+    with pytest.raises(ValueError, match="cannot be given twice"):
+        typed.seeds(["2", "5,6"])
+
+
+@given(st.integers(1000, 9999), st.sampled_from(["steps", "snapshots", "max_episode_steps", "num_steps", "seed"]))
+def test_a_number_with_a_thousands_mark_is_itself_or_refused(number, name):
+    if number % 1000 in range(100, 145):  # such as 8,128, which is as likely a list
+        number += 100
+    with contextlib.suppress(ValueError):
+        assert typed.values(name, f"{number:,}") == [number]
+
+
+@given(st.lists(st.integers(1, 10**9).filter(lambda number: number >= 1000), min_size=1), st.sampled_from(" ,"))
+def test_plain_whole_numbers_read_back(numbers, separator):
+    assert typed.values("steps", separator.join(map(str, numbers))) == numbers
