@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-release lint docs bench clean
+.PHONY: demo test test-slow test-slow-part test-lowest test-release lint docs bench clean
 
 demo: .venv/installed
 	$(BIN)/sortinterp reproduce width --quick --out runs/demo
@@ -12,6 +12,14 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
+
+# Every slow test, at the reduced size that it gives to `tests.sizes.sized`.
+test-slow-part: .venv/installed-dev
+	SORTINTERP_SLOW_TESTS=part $(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+# A part of the tests, in an environment of its own with the lowest versions that pyproject.toml allows.
+test-lowest:
+	PYTHON=$(PYTHON) .ci/lowest
 
 # The examples in the docs and docstrings, the site in a browser, and installs from a wheel and from git.
 test-release: docs .venv/installed-dev
