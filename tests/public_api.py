@@ -23,7 +23,7 @@ STATISTICS = ("Estimate", "Fit", "difference", "fit", "levels_off", "mean", "pla
 # These have no underscore because other modules use them. No page documents them, so no promise covers them.
 INTERNAL = re.compile(
     r"\.(adapter|network|policy|source|to_file|from_file|on_device|output_logits|changed|__repr__)$"
-    r"|^sorter\.task\.(?!length|vocab|unique|held_out)|^agent\.training\.(state|until|__)"
+    r"|^sorter\.task\.(?!length|vocab|unique|held_out)|^compiled\.adapter(?!\.vocab$)|^agent\.training\.(state|until|__)"
 )
 NEVER_BUILT_BY_HAND = ("si.Agent", "si.Sorter", "si.rasp.CompiledModel")
 
@@ -109,6 +109,7 @@ def _results():
         "compiled": ["results", "history", "milestones", "layers", "lens", "early", "low_rank", "compiled", "llc"],
         "extensions": ["results", "teachers", "compression", "answers", "repairs"],
     }
+    compiled = si.rasp.compile(si.rasp.reverse(), vocab=range(2), max_length=2)
     outcome = inspect.signature(si.reproduce, eval_str=True).return_annotation  # a study is too long to run here
     return {
         "agent": agent,
@@ -119,7 +120,8 @@ def _results():
         "sorter.history": sorter.history,
         "sorter.milestones()": sorter.milestones(),
         "sorter.task": sorter.task,
-        "compiled": si.rasp.compile(si.rasp.reverse(), vocab=range(2), max_length=2),
+        "compiled": compiled,
+        "compiled.adapter": compiled.adapter,
         "ablate()": si.ablate(agent, clean),
         "ablate_heads()": si.ablate_heads(agent),
         "attention_entropy()": si.attention_entropy(agent, clean),
