@@ -16,6 +16,7 @@ from mkdocs.utils import get_relative_url
 import sortinterp as si
 from sortinterp.papers.compiled import figures as sorter_study_figures
 from sortinterp.papers.width import figures as width_figures
+from sortinterp.studies.answers import readable as readable_findings
 from sortinterp.studies.claims import readable
 from sortinterp.views.core.view import SCRIPT_URL_VARIABLE, write_scripts
 
@@ -50,8 +51,9 @@ def explorer() -> str:
     return embedded(si.views.explorer(agents, sequence=[3, 1, 2, 6, 5, 4]))
 
 
-def pretrained() -> str:
+def pretrained(*studies: str) -> str:
     models = si.pretrained()
+    models = models[models.study.isin(studies)] if studies else models
     return markdown_table(pd.DataFrame({"Name": "`" + models.name + "`{ .unbroken }", "Model": models.description}))
 
 
@@ -64,6 +66,18 @@ def claims(study: str) -> str:
     table["Verdict"] = [f"**{word}**{{ .{word.lower().replace(' ', '-')} }}" for word in table.Verdict]
     origin = f"From `{shipped.attrs['command']}`. Of {len(table)} claims, {counts}."
     return f'{origin}\n\n<div class="claims" markdown>\n\n{markdown_table(table)}\n\n</div>'
+
+
+def answers(study: str, *topics: str) -> str:
+    """Each question on these topics with its answer, and the findings behind it."""
+    shipped, parts = si.results(study, table="answers"), []
+    for topic in topics:
+        for question, findings in shipped.groupby("topic").get_group(topic).groupby("question", sort=False):
+            table = readable_findings(findings)
+            needs = table.pop("Yes needs").fillna("").map(lambda word: word and f"<br><small>Yes needs: {word}</small>")
+            table["Finding"] += needs
+            parts += [f"**{question} {findings.answer.iloc[0]}.**", markdown_table(table)]
+    return "\n\n".join(parts)
 
 
 def width_figure(name: str) -> str:
@@ -91,5 +105,6 @@ def reference(package_name: str, *folders: str) -> str:
 
 
 GENERATORS: dict[str, Callable[..., str]] = {
-    function.__name__: function for function in (explorer, pretrained, claims, width_figure, sorter_history, reference)
+    function.__name__: function
+    for function in (explorer, pretrained, claims, answers, width_figure, sorter_history, reference)
 }

@@ -1,5 +1,6 @@
-"""What the reports share: a study's opening, and the views of one agent."""
+"""What the reports share: a study's opening, its claims and how it was run, and the views of one agent."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,6 +11,7 @@ from sortinterp.probes.agents.causal import causal_tests
 from sortinterp.studies import claims
 from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.pages import Page, Tone
+from sortinterp.views.core.view import View
 
 _EXAMPLES = 6
 _TONES: dict[str, Tone] = {
@@ -20,21 +22,42 @@ _TONES: dict[str, Tone] = {
 }
 
 
-def study_page(done: Reproduction, title: str, introduction: str) -> Page:
-    """A page that says how the study was run, and holds its claims with their verdicts."""
-    made = done.provenance
-    page = Page(title, f"sortinterp {made['version']}, {made['seconds'] / 60:.1f} minutes on {made['hardware']}")
-    page.paragraph(introduction).code(made["command"])
-    if made["quick"]:
+def opening(done: Reproduction, title: str, answer: Sequence[str], figure: View, caption: str = "") -> Page:
+    """A page that begins with the study's answer, in a few paragraphs, and its main figure."""
+    page = Page(title, f"The {done.provenance['study']} study" + ", quick run" * done.provenance["quick"])
+    for paragraph in answer:
+        page.paragraph(paragraph)
+    page.view(figure, caption)
+    if done.provenance["quick"]:
         page.note(
-            "This is the quick run: a small grid with few seeds, whose intervals are rough. Claims that it cannot "
-            "test are marked so. Leave out --quick for the whole study."
+            "This is the quick run: a small grid with few seeds, whose intervals are too narrow. What it is too small "
+            "to judge is marked Not tested. Leave out --quick for the whole study."
         )
-    if len(done.claims):
-        counts = done.claims.verdict.value_counts()
-        page.section("The paper's claims").facts({verdict: int(counts.get(verdict, 0)) for verdict in _TONES})
-        tested_first = done.claims.sort_values("verdict", key=lambda words: words == claims.NOT_TESTED, kind="stable")
-        page.table(claims.readable(tested_first), tones=_TONES).paragraph(claims.RULE)
+    return page
+
+
+def add_claims(page: Page, done: Reproduction, terms: str) -> None:
+    """Add the claims that got a verdict, then those that were only measured, then the names of the rest."""
+    table, counts = claims.readable(done.claims), done.claims.verdict.value_counts()
+    judged, measured = table.Verdict != claims.NOT_TESTED, table.Ours != ""
+    page.section("The paper's claims").facts({verdict: int(counts.get(verdict, 0)) for verdict in _TONES})
+    page.paragraph(claims.RULE).paragraph(terms)
+    for rows, caption in ((judged, "Claims with a verdict"), (measured & ~judged, "Measured, but not judged")):
+        if rows.any():
+            page.table(table[rows], caption, tones=_TONES)
+    if not measured.all():
+        lacking = table[~measured].groupby("Note", sort=False).Claim.agg("; ".join)
+        page.paragraph("Not measured:").bullets(f"{names}. {reason}" for reason, names in lacking.items())
+
+
+def add_provenance(page: Page, done: Reproduction) -> Page:
+    """Add the command, version and hardware of the run, and any that differ between its models."""
+    made = done.provenance
+    page.section("How this was run").code(made["command"])
+    page.paragraph(f"sortinterp {made['version']} took {made['seconds'] / 60:.1f} minutes on {made['hardware']}.")
+    for name in ("engine", "device"):
+        if name in done.results and len(used := done.results[name].dropna().unique()) > 1:
+            page.note(f"The figures and tables pool models from more than one {name}: {', '.join(used)}.")
     return page
 
 

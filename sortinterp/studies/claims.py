@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -20,13 +20,15 @@ NOT_TESTED = "Not tested"
 TOLERANCES = {"share": 0.05, "r2": 0.1, "width": math.log(1.5), "step": math.log(1.5), "number": 0.0}
 _RATIO_SCALES = ("width", "step")
 _ROUNDING = 1e-12
+FEWEST_SEEDS = 3  # the bootstrap interval of two seeds holds the true mean only half of the time
 
 RULE = (
-    "The rule was fixed before the run. Not tested: the run lacks the cell, or our 95% interval is wider than four "
-    "tolerances. Reproduced: the paper's value is within one tolerance of ours, or inside our interval. Same "
-    "direction: the trend or comparison holds, the number does not. Not reproduced: neither. A tolerance is 5 points "
-    "for a share, 0.1 for r², and a factor of 1.5 for a width or a step. A claim that one thing is lower than another "
-    "needs an interval of the difference that excludes zero."
+    "Reproduced: the paper's value is within one tolerance of ours, or inside our 95% interval. Same direction: the "
+    "trend or comparison holds, the number does not. Not reproduced: neither, which with few seeds need not mean that "
+    "the claim is false. Not tested: the run has fewer than three seeds in a cell of the grid that the claim needs, or "
+    "our interval is wider than four tolerances. A tolerance is 5 points for a share, 0.1 for r², and a factor of 1.5 "
+    "for a width or a step. A claim that one thing is lower than another needs an interval of the difference that "
+    "excludes zero. The tolerances were fixed before the run."
 )
 
 
@@ -62,7 +64,9 @@ def _why_untested(ours: Estimate, scale: str) -> str:
     return ""
 
 
-def number(claim: str, paper: float, ours: Estimate, scale: str, *, trend: bool = False, note: str = "") -> Claim:
+def number(
+    claim: str, paper: float, ours: Estimate, scale: str, *, trend: bool | None = False, note: str = ""
+) -> Claim:
     """Judge a claim that states a number.
 
     Args:
@@ -70,13 +74,15 @@ def number(claim: str, paper: float, ours: Estimate, scale: str, *, trend: bool 
         paper: The paper's value; a share is a fraction.
         ours: Our estimate. `Estimate()` stands for a cell that the run lacks, and infinity for "never".
         scale: `"share"`, `"r2"`, `"width"`, `"step"` or `"number"`.
-        trend: Whether the trend or comparison behind the number holds.
+        trend: Whether the trend or comparison behind the number holds; None if the run cannot tell.
         note: What a reader needs besides, such as which trend was asked for.
     """
     if reason := _why_untested(ours, scale):
         return Claim(claim, scale, paper, ours, NOT_TESTED, reason)
     if _distance(paper, ours.value, scale) <= TOLERANCES[scale] + _ROUNDING or ours.low <= paper <= ours.high:
         return Claim(claim, scale, paper, ours, REPRODUCED, note)
+    if trend is None:
+        return Claim(claim, scale, paper, ours, NOT_TESTED, "The number differs, and the run cannot test the trend.")
     return Claim(claim, scale, paper, ours, SAME_DIRECTION if trend else NOT_REPRODUCED, note)
 
 
@@ -86,6 +92,20 @@ def comparison(claim: str, difference: Estimate, scale: str, *, note: str = "") 
     if reason := _why_untested(difference, scale):
         return Claim(claim, scale, math.nan, difference, NOT_TESTED, reason)
     return Claim(claim, scale, math.nan, difference, REPRODUCED if difference.is_positive else NOT_REPRODUCED, note)
+
+
+def needing(seeds: Iterable[int], claim: Claim) -> Claim:
+    """`claim`, left untested unless each of its cells has enough `seeds`. What was measured stays in the row."""
+    seeds = list(seeds)
+    if min(seeds) >= FEWEST_SEEDS or math.isnan(claim.ours.value):
+        return claim
+    if 0 in seeds:
+        reason = (
+            f"Ours is from {len(seeds) - seeds.count(0)} of the {len(seeds)} cells of the grid that the claim is about."
+        )
+    else:
+        reason = f"A verdict needs {FEWEST_SEEDS} seeds in each cell, and the run has {min(seeds)}."
+    return replace(claim, verdict=NOT_TESTED, note=reason)
 
 
 def claims_table(claims: Iterable[Claim]) -> pd.DataFrame:

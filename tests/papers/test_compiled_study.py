@@ -1,13 +1,17 @@
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import sortinterp as si
+from sortinterp.papers.compiled import design
 from sortinterp.papers.compiled import measures as compiled_tables
 from sortinterp.papers.compiled.claims import claims
 from sortinterp.papers.compiled.design import PAPER_INPUTS
 from sortinterp.studies.claims import NOT_REPRODUCED, NOT_TESTED, REPRODUCED, SAME_DIRECTION
 from tests.browser import browser  # noqa: F401
+from tests.sizes import sized
 
 TABLES = ("results", "history", "milestones", "early", "compiled", "llc", "layers", "lens")
 
@@ -53,6 +57,14 @@ def test_a_milestone_is_judged_by_its_step_and_then_by_the_order(tables, steps, 
     assert judged(tables, "contain all inputs").verdict == verdict
 
 
+def test_two_seeds_give_measurements_and_no_verdict(tables):
+    two = claims({name: table.query("seed < 2") if "seed" in table else table for name, table in tables.items()})
+    assert {claim.verdict for claim in two} == {NOT_TESTED}
+    assert two[0].ours.value == pytest.approx(
+        tables["results"].query("seed < 2 and l1 == 0").unique_accuracy_300.mean()
+    )
+
+
 def test_the_shipped_step_50_sorter_gives_the_shipped_table(tables):
     rows = tables["early"].query("l1 == 0 and seed == 0")
     outputs = si.load("sorter-step50")([PAPER_INPUTS[name] for name in rows.input])
@@ -70,11 +82,16 @@ def test_the_lens_table_ends_at_the_models_own_accuracy():
 
 
 @pytest.mark.slow
-def test_the_quick_study_runs_resumes_and_renders(tmp_path, browser):  # noqa: F811
+def test_the_quick_study_runs_resumes_and_renders(tmp_path, browser, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(design._QUICK, "seed", range(sized(2, 1)))
+    shorter = functools.partial(si.estimate_llc, **sized({}, {"chains": 2, "draws": 10, "burn_in": 10}))
+    monkeypatch.setattr(compiled_tables, "estimate_llc", shorter)
     done = si.reproduce("compiled", tmp_path, quick=True)
     verdicts = done.claims.set_index("claim").verdict
-    assert set(verdicts.filter(like="1e-4")) == {NOT_TESTED}
-    assert verdicts["The compiled sort's residual stream is sparser than a trained one"] == REPRODUCED
+    assert set(verdicts) == {NOT_TESTED}
+    assert (
+        done.claims.set_index("claim").ours["The compiled sort's residual stream is sparser than a trained one"] > 0.4
+    )
     text = done.report.read_text(encoding="utf-8")
     assert all(name in text for name in ["Table 1", *(f"Figure {number}" for number in range(1, 8))])
     with browser.open(done.report) as visit:

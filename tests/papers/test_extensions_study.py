@@ -14,6 +14,7 @@ from sortinterp.papers.study import read_study
 from sortinterp.sweeps.sweep import Resources, plan_grids
 from sortinterp.workflows.catalogue import data_folder
 from tests.helpers import random_agent
+from tests.sizes import sized
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +80,19 @@ def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
     pd.testing.assert_frame_equal(answers(shipped)[columns], shipped["answers"][columns])
 
 
+def test_the_quick_grid_gives_no_answer_that_the_full_one_reverses(shipped):
+    quick = {
+        "results": shipped["results"][shipped["results"].path.isin(planned(quick=True))],
+        "teachers": shipped["teachers"].query("seed < 5 and n_layers == 1"),
+        "compression": shipped["compression"].query("seed < 5 and d_model == 32"),
+    }
+    given, full = (table.groupby("question").answer.first() for table in (answers(quick), shipped["answers"]))
+    decided = given[~given.isin(["Not tested", "Unclear"])]
+    assert len(decided) >= 2
+    assert decided.equals(full[decided.index])
+    assert set(given.filter(regex="held fixed|before order")) == {"Not tested"}  # means over widths that it lacks
+
+
 @pytest.mark.parametrize(("size", "other"), list(itertools.permutations(["d_model", "d_head"])))
 def test_a_planted_effect_is_found_where_it_was_planted(shipped, size, other):
     results = shipped["results"]
@@ -99,7 +113,10 @@ def test_the_long_agents_are_from_ppo_alone_and_sort(length):
 
 
 @pytest.mark.slow
-def test_the_quick_run_marks_what_it_cannot_test(tmp_path):
+def test_the_quick_run_marks_what_it_cannot_test(tmp_path, monkeypatch):
+    monkeypatch.setitem(design.LONG_SEQUENCE_STEPS, 8, sized(design.LONG_SEQUENCE_STEPS[8], 1_000_000))
+    monkeypatch.setattr(design, "SHAPE_WIDTHS", sized(design.SHAPE_WIDTHS, (4, 6, 8)))
+    monkeypatch.setattr(measures, "_IMITATION_STEPS", sized(measures._IMITATION_STEPS, 200))
     done = si.reproduce("extensions", tmp_path, quick=True)
     given = done.tables["answers"].groupby("question").answer.first()
     assert given["Does the width needed grow with length?"] == "Not tested"

@@ -1,6 +1,7 @@
 """Each claim must be about the right agents. In these made-up tables every group has its own known value."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 import sortinterp as si
 from sortinterp.papers.study import Sweep
 from sortinterp.papers.width import design as width
+from sortinterp.papers.width import figures, page
 from sortinterp.papers.width.claims import claims
 from sortinterp.sweeps.sweep import Resources, plan_grids
 from tests.browser import browser  # noqa: F401
@@ -34,7 +36,8 @@ def made_up_agent(length, steps, width, seed):
 def judged():
     cells = [(6, 10**6), (6, 10**7), (8, 2 * 10**6), (8, 10**7)]
     rows = [made_up_agent(*cell, width, seed) for cell, width, seed in itertools.product(cells, WIDTHS, range(20))]
-    return claims({"results": pd.DataFrame(rows)})
+    with mock.patch("sortinterp.papers.width.claims.WIDTHS", WIDTHS):
+        return claims({"results": pd.DataFrame(rows)})
 
 
 @pytest.mark.parametrize(
@@ -73,10 +76,13 @@ def test_the_width_study_runs_end_to_end_on_a_smaller_grid(tmp_path, monkeypatch
         tests.accuracy["ideal_row"],
         tests.donor_accuracy["transplant"],
     )
-    assert set(done.claims[done.claims.claim.str.contains("length 8|10M")].verdict) == {"Not tested"}
+    assert set(done.claims.verdict) == {"Not tested"}
     with browser.open(done.report) as visit:
         text = visit.page.inner_text("body")
     assert all(f"Figure {number}." in text for number in [*range(1, 8), "8a", "8b"])
+    assert (
+        text.index("largest gap") < text.index("Figure 2.") < text.index("The paper's claims", text.index("Figure 2."))
+    )
     assert all(f"Table {number}." in text for number in (1, 2))
 
 
@@ -84,3 +90,39 @@ def test_the_full_width_grid_holds_the_quick_one():
     quick, full = (plan_grids("agent", width.sweeps(each)["agents"].grids, Resources()) for each in (True, False))
     assert (len(quick), len(full), sum(each.run.steps for each in full)) == (36, 480, 2_760_000_000)
     assert {each.name for each in quick} < {each.name for each in full}
+
+
+@pytest.fixture(scope="module")
+def quick_runs():
+    return si.results("width").query("length == 6 and steps == 1_000_000 and seed < 13")
+
+
+def test_the_quick_grid_gives_no_verdict_that_the_full_one_reverses(quick_runs):
+    full = si.results("width", table="claims").set_index("claim").verdict
+    given = {each.claim: each.verdict for each in claims({"results": quick_runs}) if each.verdict != "Not tested"}
+    assert list(given) == ["Mean accuracy, length 6, 1M steps"]
+    assert given == full[list(given)].to_dict()
+
+
+def test_the_row_of_r_squared_shows_what_figure_4_shows(quick_runs):
+    (claim,) = (each for each in claims({"results": quick_runs}) if each.scale == "r2")
+    assert claim.ours.value == pytest.approx(quick_runs.order.corr(quick_runs.top1) ** 2)
+    assert (claim.verdict, "12 of the 48 cells" in claim.note) == ("Not tested", True)
+    assert f"= {claim.ours.value:.2f} " in figures.top1_against_order(quick_runs).to_json()
+
+
+@pytest.mark.parametrize("draw", [figures.order, figures.reversed_share, figures.top1_against_order])
+def test_a_figure_says_when_it_pools_short_and_long_runs(draw):
+    runs = si.results("width").query("length == 6 and d_model == 32")
+    assert "pooled" in draw(runs).to_json()
+    assert "pooled" not in draw(runs[runs.steps == runs.steps.max()]).to_json()
+
+
+@pytest.mark.parametrize(
+    ("order", "top1", "start"), [(1, 1, "Yes"), (1, -1, "In part"), (-1, 0, "This run does not show it")]
+)
+def test_the_answer_follows_the_data(quick_runs, order, top1, start):
+    rise = np.log2(quick_runs.d_model) / 50
+    answer = page._answer(quick_runs.assign(order=0.7 + order * rise, top1=0.75 + top1 * rise))[0]
+    assert answer.startswith(start)
+    assert [answer.count(word) for word in ("rises", "falls")] == [[order, top1].count(sign) for sign in (1, -1)]

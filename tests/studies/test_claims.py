@@ -19,6 +19,8 @@ NEVER = Estimate(math.inf, math.inf, math.inf, 9)
         (0.9, Estimate(0.82, 0.74, 0.91, 9), "share", False, "Reproduced"),
         (0.9, Estimate(0.849, 0.84, 0.86, 9), "share", True, "Same direction"),
         (0.9, Estimate(0.849, 0.84, 0.86, 9), "share", False, "Not reproduced"),
+        (0.9, Estimate(0.849, 0.84, 0.86, 9), "share", None, "Not tested"),
+        (0.9, Estimate(0.89, 0.88, 0.9, 9), "share", None, "Reproduced"),
         (0.56, Estimate(0.47, 0.4, 0.5, 9), "r2", False, "Reproduced"),
         (0.56, Estimate(0.45, 0.4, 0.5, 9), "r2", False, "Not reproduced"),
         (6, Estimate(4, 4, 4, 9), "width", False, "Reproduced"),
@@ -63,3 +65,12 @@ def test_numbers_read_in_the_units_of_their_scale():
         ["above 0", "+5.0 points", "-1.0 to +10.0"],
         ["0.56", "", ""],
     ]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "verdict", "note"),
+    [([3, 10], "Reproduced", ""), ([3, 2], "Not tested", "the run has 2"), ([10, 0, 0], "Not tested", "1 of the 3")],
+)
+def test_a_verdict_needs_three_seeds_in_each_cell(seeds, verdict, note):
+    claim = claims.needing(seeds, claims.number("claim", 0.9, Estimate(0.9, 0.88, 0.92, 9), "share"))
+    assert (claim.verdict, claim.ours.value, note in claim.note) == (verdict, 0.9, True)

@@ -1,4 +1,5 @@
 import numbers
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -43,6 +44,15 @@ def test_the_shipped_verdicts_follow_from_the_shipped_tables(study):
     pd.testing.assert_frame_equal(derived[columns], shipped.claims[columns], check_dtype=False)
     assert not shipped.provenance["quick"]
     assert {"command", "version", "hardware"} <= si.results(study).attrs.keys()
+
+
+@pytest.mark.parametrize("study", shipped_studies())
+def test_the_shipped_descriptions_follow_from_the_shipped_tables(study, monkeypatch):
+    model = mock.MagicMock(training=si.load("agent-unordered").training)  # only its history's length is described
+    monkeypatch.setattr(f"sortinterp.papers.{study}.measures.open_model", lambda path: model)
+    derived = study_named(study).pretrained(read_study(data_folder() / study))
+    shipped = SHIPPED[SHIPPED.study == study].description.str.replace(r"; history holds.*", "", regex=True)
+    assert [each.description for each in derived] == shipped.tolist()
 
 
 def test_the_width_table_is_the_whole_grid():

@@ -5,7 +5,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp import cli
-from sortinterp.papers.page import study_page
+from sortinterp.papers.page import add_claims, add_provenance, opening
 from sortinterp.papers.study import Pretrained, Sweep
 from sortinterp.studies import claims, statistics
 from sortinterp.workflows import catalogue
@@ -42,7 +42,9 @@ class Toy:
         return [Pretrained("toy-agent", "The first", si.load(done.folder / done.results.path[0]), done.results.path[0])]
 
     def page(self, done):
-        return study_page(done, "Toy", "A toy.")
+        page = opening(done, "Toy", ["A toy."], si.views.curve(done.results))
+        add_claims(page, done, "A third is one of three.")
+        return add_provenance(page, done)
 
 
 @pytest.fixture
@@ -122,3 +124,10 @@ def test_what_is_shipped_is_what_the_catalogue_gives(toy, tmp_path, monkeypatch)
     assert si.pretrained().name.tolist() == list(catalogue.pretrained_files()) == ["toy-agent"]
     assert si.evaluate(si.load("toy-agent")).order == pytest.approx(done.results.order[0])
     assert not si.load("toy-agent").training.state
+
+
+def test_the_report_names_engines_that_it_pools(toy, tmp_path):
+    done = si.reproduce("width", tmp_path)
+    assert "more than one engine" not in toy.page(done).html()
+    done.results.loc[0, "engine"] = "torch"
+    assert "more than one engine: torch, kernel" in toy.page(done).html()

@@ -18,14 +18,15 @@ from sortinterp.papers.compiled.design import (
     strength,
 )
 from sortinterp.papers.study import Tables
-from sortinterp.studies.claims import NOT_TESTED, Claim, comparison, number
+from sortinterp.studies.claims import NOT_TESTED, Claim, comparison, needing, number
 from sortinterp.studies.statistics import Estimate, difference, mean
 
 
 def claims(tables: Tables) -> list[Claim]:
     """Every claim. One that names no penalty is judged on the sorters without one, at the paper's last step."""
     parts = (_accuracy, _development, _sparsity, _complexity, _attention, _lens_and_patching)
-    return [claim for part in parts for claim in part(tables)]
+    seeds = [tables["results"].seed.nunique()]  # each claim names its cells, and has no value without them
+    return [needing(seeds, claim) for part in parts for claim in part(tables)]
 
 
 def _plain(table: pd.DataFrame) -> pd.DataFrame:
@@ -161,6 +162,6 @@ def _lens_and_patching(tables: Tables) -> Iterator[Claim]:
         "Patching in the reversed input before the first layer matters more at positions 0-3 and 6-9 than at 4 and 5",
         mean(plain.ends_kl_300 - plain.middle_kl_300),
         "number",
-        note=f"KL {plain.ends_kl_300.mean():.2f} against {plain.middle_kl_300.mean():.2f}. Any correct sorter shows "
-        "this, since reversal changes the middle values by only one.",
+        note=f"KL {plain.ends_kl_300.mean():.2f} against {plain.middle_kl_300.mean():.2f}. The task alone "
+        "predicts this, since reversal changes the middle values by only one.",
     )

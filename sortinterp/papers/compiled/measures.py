@@ -20,6 +20,7 @@ from sortinterp.probes.activations.spread import attention_entropy, residual_spa
 from sortinterp.probes.llc.estimate import estimate_llc
 from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.sorter_scores import evaluate_sorter
+from sortinterp.probes.tables import share_text
 from sortinterp.probes.weights.compression import low_rank
 
 
@@ -132,10 +133,23 @@ def first_seed(done: Reproduction, l1: float) -> tuple[Sorter, str]:
 
 
 def pretrained(done: Reproduction) -> list[Pretrained]:
+    """The first seed without a penalty and with one. Each description gives the accuracy that the history holds."""
     (plain, plain_path), (sparse, sparse_path) = first_seed(done, 0), first_seed(done, SPARSE_L1)
-    task, steps = "Sorts ten digits", f"after {plain.training.steps:,} steps"
+
+    def measured(path: str, step: int | None = None) -> str:
+        run = done.results.set_index("path").loc[path]
+        row = done.tables["history"].set_index(["l1", "seed", "step"]).loc[(run.l1, run.seed, step or run.steps)]
+        return f"after {step or run.steps:,} steps; accuracy {share_text(row.sequence_accuracy)} on held-out inputs"
+
     return [
-        Pretrained("sorter-plain", f"{task}: the paper's sorter, {steps}", plain.stripped(), plain_path),
-        Pretrained("sorter-sparse", f"{task}, with l1={SPARSE_L1:g}, {steps}", sparse.stripped(), sparse_path),
-        Pretrained("sorter-step50", "sorter-plain at step 50, where it half sorts", plain.snapshots[EARLY_STEP]),
+        Pretrained(
+            "sorter-plain", f"The paper's sorter of ten digits, {measured(plain_path)}", plain.stripped(), plain_path
+        ),
+        Pretrained(
+            "sorter-sparse",
+            f"A sorter of ten digits with l1={SPARSE_L1:g}, {measured(sparse_path)}",
+            sparse.stripped(),
+            sparse_path,
+        ),
+        Pretrained("sorter-step50", f"sorter-plain {measured(plain_path, EARLY_STEP)}", plain.snapshots[EARLY_STEP]),
     ]

@@ -7,9 +7,9 @@ import pandas as pd
 from sortinterp import views
 from sortinterp.models.sorter import Sorter
 from sortinterp.papers.compiled import figures
-from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, THRESHOLD, strength
+from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, SPARSE_L1, THRESHOLD, strength
 from sortinterp.papers.compiled.measures import compiled_sort, first_seed
-from sortinterp.papers.page import study_page
+from sortinterp.papers.page import add_claims, add_provenance, opening
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.activations.lens import logit_lens
 from sortinterp.probes.comparison import compare
@@ -19,12 +19,15 @@ from sortinterp.rasp import CompiledModel
 from sortinterp.views.core.arguments import spelled
 from sortinterp.views.core.pages import Page
 
-_INTRODUCTION = (
-    "“Interpreting Transformers on a Sorting Task” trains a three-layer transformer to output ten digits in sorted "
-    "order, with and without an L1 penalty on its residual stream, and sets it beside a sort compiled from RASP. The "
-    "paper's Methods give the penalty as 1e-6 and 1e-5 and its Results as 1e-4 and 1e-3, so the study has them all. "
-    f"A claim that names no penalty is judged on the sorters without one, at step {PAPER_STEP}, where the paper stops."
+_TITLE = "Does an L1 penalty make a trained sorter as sparse as a compiled one?"
+_TERMS = (
+    "The paper's Methods give the penalty as 1e-6 and 1e-5 and its Results as 1e-4 and 1e-3. A claim that names no "
+    f"penalty is judged on the sorters without one, at step {PAPER_STEP}, where the paper stops. The LLC, or local "
+    "learning coefficient, estimates a model's complexity from how fast the loss rises around its weights. The logit "
+    "lens reads the output off the residual stream after each stage. Patching puts one activation from another "
+    "input into a run, and the KL divergence says how far the output then moves."
 )
+_RESIDUAL = {"residual_size": "Mean absolute value", "sparsity": "Hoyer sparsity"}
 _FEW_SEEDS = (
     "With so few seeds a bootstrap interval is little more than their range, and is narrower than a true 95% "
     "interval. Read a difference that only just excludes zero as weak evidence."
@@ -45,15 +48,43 @@ _PAPER_OUTPUTS = {
 
 
 def page(done: Reproduction) -> Page:
+    """The compiled-vs-trained study's report."""
     sorter, compiled = first_seed(done, 0)[0], compiled_sort()
-    report = study_page(done, "Compiled and trained sorters", _INTRODUCTION).note(_FEW_SEEDS)
+    figure = figures.history_panels(done.tables["history"], "The residual stream", _RESIDUAL, 2)
+    report = opening(done, _TITLE, _answer(done), figure).note(_FEW_SEEDS)
+    add_claims(report, done, _TERMS)
     _training(report, done)
     _sparsity(report, done)
     _compiled(report, compiled)
     _mechanism(report, done, sorter)
     _early(report, done, sorter)
     _beyond(report, done, sorter, compiled)
-    return report
+    return add_provenance(report, done)
+
+
+def _answer(done: Reproduction) -> list[str]:
+    """How sparse and how small the penalty makes the stream, and at which strengths the sorters do not learn."""
+    runs, compiled = done.results, done.tables["compiled"].sparsity.mean()
+    means = runs.groupby("l1")[["sequence_accuracy", "sparsity", "residual_size"]].mean()
+    plain, sparse, failing = means.loc[0], means.loc[SPARSE_L1], means[means.sequence_accuracy < 0.5]
+    verdict = "Not in this run." if runs.sparsity.max() < compiled else "For some sorters, yes."
+    answer = (
+        f"{verdict} After {runs.steps.max():,} steps, a penalty of {strength(SPARSE_L1)} takes the sparsity of the "
+        f"residual stream from {plain.sparsity:.2f} to {sparse.sparsity:.2f}, against {compiled:.2f} for the compiled "
+        f"sort. It divides the stream's size by {plain.residual_size / sparse.residual_size:,.0f}, and the sorters get "
+        f"{sparse.sequence_accuracy:.1%} of inputs right, against {plain.sequence_accuracy:.1%} without it."
+    )
+    if len(failing):
+        strengths = " and ".join(map(strength, failing.index))
+        answer += f" At {strengths} they get at most {failing.sequence_accuracy.max():.0%} right."
+    return [
+        answer,
+        f"This repeats “Interpreting Transformers on a Sorting Task” with {len(runs)} sorters: three-layer "
+        "transformers trained to output ten digits in sorted order. The residual stream is the vector at each position "
+        "that every layer adds to, and the L1 penalty adds its absolute values to the loss. Sparsity is Hoyer's "
+        "measure, which ignores scale: about 0.2 for Gaussian noise, and 1 for a one-hot vector. The compiled sort is "
+        "a program in the language RASP, turned into weights with no training.",
+    ]
 
 
 def _training(report: Page, done: Reproduction) -> None:
@@ -66,7 +97,8 @@ def _training(report: Page, done: Reproduction) -> None:
     )
     report.section("Training").paragraph(
         f"The paper names no gradient clipping, so there is none. Of the {learnt} runs that get {THRESHOLD:.0%} of "
-        f"outputs right, {len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time, in a loss spike."
+        f"outputs right, {len(relapsed.groupby(['l1', 'seed']))} later fall below 50% for a time. A "
+        "benchmark is a property of a whole output: it ascends, it contains all of the inputs, or it is right."
     )
     report.view(figures.history_panels(history, "Loss and benchmarks", _BENCHMARKS, 2), "Figure 1, first part.")
     settings = llc.iloc[0]
@@ -101,12 +133,9 @@ def _each_seed(milestones: pd.DataFrame, column: str) -> pd.Series:
 def _sparsity(report: Page, done: Reproduction) -> None:
     report.section("Sparse, or only small?").paragraph(
         "A model without a norm can meet the penalty by shrinking its residual stream and growing the weights that "
-        "read it. Hoyer's sparsity ignores scale: it is about 0.2 for Gaussian noise, and 1 for a one-hot vector. The "
-        f"compiled sort has {done.tables['compiled'].sparsity.mean():.2f}."
+        "read it. The figure at the top shows both size and sparsity."
     )
-    panels = {"residual_size": "Mean absolute value", "sparsity": "Hoyer sparsity"}
-    report.view(figures.history_panels(done.tables["history"], "The residual stream", panels, 2))
-    words = {"sequence_accuracy": "Right", "unique_accuracy": "Right, no repeats"} | panels
+    words = {"sequence_accuracy": "Right", "unique_accuracy": "Right, no repeats"} | _RESIDUAL
     shares = dict.fromkeys(["Right", "Right, no repeats"], ".2%")
     for step, suffix in {done.results.steps.max(): "", PAPER_STEP: f"_{PAPER_STEP}"}.items():
         means = (
@@ -143,7 +172,8 @@ def _mechanism(report: Page, done: Reproduction, model: Sorter) -> None:
     }
     report.view(
         figures.patching_panels(effects),
-        "Figure 5. An MLP acts on each position alone, so its row repeats the one above.",
+        "Figure 5. An MLP acts on each position alone, so its row repeats the one above. The reversed input has the "
+        "same answer as the sorted one, so a small effect there does not show that a stage is unused.",
     )
     report.view(_lenses(model), "Figure 6.")
 
@@ -171,8 +201,15 @@ def _beyond(report: Page, done: Reproduction, sorter: Sorter, compiled: Compiled
     at_the_end = f"at step {sorter.training.steps:,}"
     report.section("Compiled beside trained")
     comparison = compare(compiled, sorter, samples=1000, names=["compiled", "trained"])
-    report.view(views.comparison(comparison), f"The compiled sort and the sorter {at_the_end}.")
+    caption = (
+        f"The compiled sort and the sorter {at_the_end}. A linear read-out that fails does not show that the sorter "
+        "lacks a quantity: it may hold it in another form, or at other positions."
+    )
+    report.view(views.comparison(comparison), caption)
     report.section("What the paper left out")
-    report.view(views.circuits(circuits(sorter)), f"The QK and OV circuits of the first layer, {at_the_end}.")
+    report.view(
+        views.circuits(circuits(sorter)),
+        f"The first layer's attention scores (QK) and direct effects on the output (OV), {at_the_end}.",
+    )
     words = f"Accuracy at low rank, {at_the_end}", "rank of each weight matrix", "share of outputs that are right"
     report.view(figures.means_by_strength(done.tables["low_rank"], "rank", "sequence_accuracy", *words))

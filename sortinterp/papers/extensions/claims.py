@@ -44,7 +44,7 @@ def answers(tables: Tables) -> pd.DataFrame:
             "imitation": _imitation(tables["teachers"]),
             "heads": {"Do heads specialise?": list(_heads(results))},
             "layers": {"Does a second layer leave the mechanism as it is?": list(_layers(tables["teachers"]))},
-            "compression": _compression(design.with_shares_kept(tables["compression"])),
+            "compression": _compression(results, design.with_shares_kept(tables["compression"])),
             "width": _width(where(results, sweep="shapes")),
         }
     )
@@ -69,7 +69,7 @@ def _lengths(results: pd.DataFrame) -> Questions:
         f"Is attention still ordered at lengths {middle} and {longest}?": [
             *above_null("order", "Order", "untrained agents", HIGHER)
         ],
-        f"Is the swap still at the largest gap at lengths {middle} and {longest}?": [
+        f"Is the swap at the largest gap more often than chance at lengths {middle} and {longest}?": [
             *above_null("top1", "Top-1", "a random correct swap", HIGHER),
             *above_null("top2", "Top-2", "a random correct swap", None),
         ],
@@ -123,7 +123,9 @@ def _heads(results: pd.DataFrame) -> Findings:
         yield compare(f"Order of the best of {count} heads", order, "a one-head agent", single)
 
 
-def _compression(kept: pd.DataFrame) -> Questions:
+def _compression(results: pd.DataFrame, kept: pd.DataFrame) -> Questions:
+    if not set(design.COMPRESSED_WIDTHS) <= set(where(recipe_agents(results), length=LENGTH).d_model):
+        kept = kept[:0]  # these findings are means over all the widths
     narrow, wide = min(design.COMPRESSED_WIDTHS), max(design.COMPRESSED_WIDTHS)
     first, robust = [], []
     for method, name in _METHODS.items():
@@ -151,7 +153,8 @@ def _width(shapes: pd.DataFrame) -> Questions:
     hurried_name, slowed_name = f"{narrow_name} at {factor} times the rate", f"{wide_name} at 1/{factor} of the rate"
 
     def effect(size: str) -> list[Finding]:
-        large, small = (where(usual, **{size: width}) for width in (WIDE, NARROW))
+        whole = usual if set(design.SHAPE_WIDTHS) <= set(usual[size]) else usual[:0]  # a mean over the other size
+        large, small = (where(whole, **{size: width}) for width in (WIDE, NARROW))
         return list(_scores(large, f"{size} {WIDE}", small, f"{size} {NARROW}", HIGHER))
 
     def widened(column: str, measure: str, scale: str, needed: str | None = HIGHER) -> Finding:

@@ -284,6 +284,7 @@ def _repaired(done: Reproduction, row: Any) -> Pretrained:
 
 def _described(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
     inputs = f"all {row.n_inputs:,} inputs" if row.exhaustive else f"{row.n_inputs:,} sampled inputs"
+    inputs += " (but a search finds errors)" * bool(row.get("refuted") == 1 and not row.wrong)
     description = (
         f"{rule}: d_model {WIDTH}, seed {row.seed}; {row.wrong:,} wrong of {inputs}, order {row.order:.2f}, "
         f"top-1 {row.top1:.2f}"

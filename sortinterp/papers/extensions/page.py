@@ -11,11 +11,12 @@ from sortinterp.papers.extensions.claims import RANKS
 from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, recipe_agents, where
 from sortinterp.papers.extensions.figures import dots, lines
 from sortinterp.papers.extensions.measures import SAMPLES
-from sortinterp.papers.page import study_page
+from sortinterp.papers.page import add_provenance, opening
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.heads import ablate_heads
 from sortinterp.probes.tables import share_text
 from sortinterp.studies import answers, statistics
+from sortinterp.views.core.figures import Figure
 from sortinterp.views.core.pages import Page, Tone
 from sortinterp.views.runs.sweeps import compact
 
@@ -35,29 +36,66 @@ _CAUSES = {
 _WIDTH_AXIS = "Width (d_model)"
 
 
+_TERMS = (
+    "Accuracy is the share of inputs on which an agent swaps a pair that is out of order, and accurate means 99% or "
+    "more. Up to length 9 the inputs are all the unsorted ones; beyond, they are 100,000 uniform samples, which cannot "
+    "show that an agent is perfect. Order is the share of pairs of items that the last row of attention ranks by size, "
+    "rising or falling; it does not see an order that is held in the values. Top-1 is the share of swaps made where "
+    "two neighbours' weights in that row differ most. Width is d_model, and d_head is the width of a head. A null is "
+    "what a score is without the effect that it measures."
+)
+
+
 def page(done: Reproduction) -> Page:
+    """The extensions study's report."""
+    asked = done.tables["answers"].drop_duplicates("question")
+    answered = asked[asked.answer != answers.NOT_TESTED]
+    several_lengths = recipe_agents(done.results).length.nunique() > 1
+    figure, caption = _width_and_length(done) if several_lengths else _two_widths(done)
+    report = opening(done, "What holds beyond the width paper?", [*_answer(done, answered), _TERMS], figure, caption)
+    report.section("The answers").paragraph(answers.RULE)
+    report.table(answered[["question", "answer"]].rename(columns=str.capitalize), tones=_TONES)
+    if len(answered) < len(asked):
+        report.paragraph("Not tested:").bullets(asked.question.drop(answered.index))
+    _recipe(report, done)
+    _lengths(report, done)
+    _imitation(report, done)
+    _heads(report, done)
+    _compression(report, done)
+    _width(report, done, main_figure_shown=not several_lengths)
+    return add_provenance(report, done)
+
+
+def _answer(done: Reproduction, answered: pd.DataFrame) -> list[str]:
+    """The first answer on each topic, and what the study is."""
+    firsts = answered.drop_duplicates("topic")
     taught = len(where(done.tables["teachers"], teacher="imitation"))
-    introduction = (
-        "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” stops at length 8, with "
-        "one layer and one head. It observes that the last row of attention encodes the order of the tokens, and that "
-        f"the agent swaps at that row's largest gap. This run asks what it left open, with {len(done.results)} agents "
-        f"trained by PPO alone and {taught} by imitation. Accurate means right on 99% of the inputs "
-        "or more. Up to length 9 those are all the unsorted inputs; beyond, they are 100,000 uniform samples, which "
-        "cannot show that an agent is perfect."
-    )
-    report = study_page(done, "Beyond the width paper", introduction).section("The answers")
-    asked = done.tables["answers"].drop_duplicates("question")[["question", "answer"]]
-    report.table(asked.rename(columns=str.capitalize), tones=_TONES).paragraph(answers.RULE)
-    for add_section in (_recipe, _lengths, _imitation, _heads, _compression, _width):
-        add_section(report, done)
-    return report
+    return [
+        " ".join(firsts.question + " " + firsts.answer + ".") or "This run is too small to answer any question.",
+        "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” trains agents to sort "
+        "by swapping neighbours, and stops at length 8, one layer and one head. This run answers "
+        f"{len(answered)} of {done.tables['answers'].question.nunique()} questions that it left open, with "
+        f"{len(done.results)} agents trained from reward, by PPO, and {taught} by imitation of the right swaps.",
+    ]
+
+
+def _width_and_length(done: Reproduction) -> tuple[Figure, str]:
+    agents = recipe_agents(done.results)
+    steps = ", ".join(f"{compact(each)} at length {n}" for n, each in agents.groupby("length").steps.max().items())
+    figure = lines("Width and length", agents, "d_model", _WIDTH_AXIS, _SCORES, "length")
+    return figure, f"All agents, accurate or not. Longer sequences also train for more steps: {steps}."
+
+
+def _two_widths(done: Reproduction) -> tuple[Figure, str]:
+    agents = where(done.results, sweep="shapes", learning_rate=RATE)
+    figure = lines("d_model and d_head apart", agents, "d_model", _WIDTH_AXIS, _SCORES, "d_head")
+    return figure, f"Agents of length {design.SHAPE_LENGTH}, trained with the paper's settings."
 
 
 def _add_answers(report: Page, done: Reproduction, topic: str) -> None:
     for question, findings in where(done.tables["answers"], topic=topic).groupby("question", sort=False):
         tested = findings[findings.verdict != answers.NOT_TESTED]
-        caption = f"{question} {findings.answer.iloc[0]}."
-        report.note(caption)
+        report.note(f"{question} {findings.answer.iloc[0]}.")
         if len(tested):
             report.table(answers.readable(tested))
 
@@ -103,13 +141,11 @@ def _lengths(report: Page, done: Reproduction) -> None:
         f"The observations are tested on the accurate agents of width {WIDTH}. The widths tried are "
         f"{', '.join(map(str, design.WIDTHS))}, and a seed that is accurate at none counts as "
         f"{2 * max(design.WIDTHS)}. The width needed is that of this recipe and these numbers of steps, and not the "
-        "least that could hold a solution."
+        "least that could hold a solution. A causal test alters attention: keys or values see only a part of the "
+        "input, or the last row is transplanted from another input, whose right swaps then count."
     )
     _add_answers(report, done, "lengths")
     agents = _with_causal_nulls(recipe_agents(done.results))
-    report.view(
-        lines("Width and length", agents, "d_model", _WIDTH_AXIS, _SCORES, "length"), "All agents, accurate or not."
-    )
     cells = {
         f"length {length}": cell for length, cell in where(design.accurate(agents), d_model=WIDTH).groupby("length")
     }
@@ -174,10 +210,12 @@ def _compression(report: Page, done: Reproduction) -> None:
     report.view(figure.update_xaxes(autorange="reversed"))
 
 
-def _width(report: Page, done: Reproduction) -> None:
-    report.section("Why width helps").paragraph(
+def _width(report: Page, done: Reproduction, *, main_figure_shown: bool) -> None:
+    report.section("How width acts").paragraph(
         f"These agents have the paper's settings, length {design.SHAPE_LENGTH} and {compact(design.SHAPE_STEPS)} "
-        "steps. The effect of d_model is averaged over the values of d_head, and the reverse. Adam moves a weight by "
+        "steps. The effect of d_model is averaged over the values of d_head, and the reverse. QK is the table of "
+        "attention scores, and OV that of what each attended position adds to each swap's logit. "
+        "Adam moves a weight by "
         "about the learning rate, so a table that sums over more weights may move faster; that is measured in "
         "one update of every 200. A rank is the exponential "
         "of the entropy of a centred table's singular values; its null is the same agent before training."
@@ -185,7 +223,8 @@ def _width(report: Page, done: Reproduction) -> None:
     _add_answers(report, done, "width")
     shapes = where(done.results, sweep="shapes")
     usual, square = where(shapes, learning_rate=RATE), shapes[shapes.d_model == shapes.d_head]
-    report.view(lines("d_model and d_head apart", usual, "d_model", _WIDTH_AXIS, _SCORES, "d_head"))
+    if not main_figure_shown:
+        report.view(*_two_widths(done))
     if square.learning_rate.nunique() > 1:
         square = square.assign(rate=square.learning_rate / RATE)
         figure = lines("Width and learning rate apart", square, "rate", "Times the paper's rate", _SCORES, "d_model")

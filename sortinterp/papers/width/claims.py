@@ -6,15 +6,14 @@ Each names the agents that it is about and, for a number, the trend behind it. A
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-import numpy as np
 import pandas as pd
 
 from sortinterp.papers.study import Tables
-from sortinterp.papers.width.design import ACCURATE, LONG_STEPS, SHORT_STEPS, WIDE_ABOVE
+from sortinterp.papers.width.design import ACCURATE, LONG_STEPS, SHORT_STEPS, WIDE_ABOVE, WIDTHS
 from sortinterp.studies import statistics
-from sortinterp.studies.claims import Claim, comparison, number
+from sortinterp.studies.claims import Claim, comparison, needing, number
 from sortinterp.studies.statistics import PLATEAU_FROM, Estimate
 
 # The paper's two tables.
@@ -43,6 +42,16 @@ class Agents:
     def above_null(self, score: str, group: pd.Series) -> Estimate:
         return self.mean(self.runs[score] - self.runs[f"{score}_null"], group)
 
+    def seeds(self, lengths: Iterable[int] = SHORT_STEPS, steps: int | None = None) -> list[int]:
+        """The number of seeds in each cell of the whole grid with these lengths, and these steps unless None."""
+        counts = self.cells.value_counts()
+        durations = [(length, each) for length in lengths for each in (SHORT_STEPS[length], LONG_STEPS)]
+        return [counts.get((*cell, width), 0) for cell in durations if steps in (None, cell[1]) for width in WIDTHS]
+
+    def top1_against_order(self, score: str = "top1") -> statistics.Fit:
+        """The line of Figure 4, whose r² is also a claim."""
+        return statistics.fit(self.runs.order, self.runs[score], within=self.cells)
+
 
 def claims(tables: Tables) -> list[Claim]:
     """Every claim with its verdict, from the results, which have a row for each agent."""
@@ -51,7 +60,11 @@ def claims(tables: Tables) -> list[Claim]:
 
 
 def _share(claim: str, paper: float, ours: Estimate, trend: str, difference: Estimate) -> Claim:
-    return number(claim, paper, ours, "share", trend=difference.is_positive, note=_trend(trend, difference))
+    return number(claim, paper, ours, "share", trend=_holds(difference), note=_trend(trend, difference))
+
+
+def _holds(difference: Estimate) -> bool | None:
+    return difference.is_positive if difference.has_interval else None
 
 
 def _trend(words: str, difference: Estimate) -> str:
@@ -66,12 +79,15 @@ def _accuracy(agents: Agents) -> Iterator[Claim]:
     for length, paper in {6: 0.992, 8: 0.374}.items():
         ours = statistics.share(perfect[agents.wide & agents.of_length[length]])
         claim = f"Wide agents with perfect accuracy, length {length}"
-        yield _share(claim, paper, ours, "more at length 6 than at 8", shorter_is_easier)
+        yield needing(
+            agents.seeds([length]), _share(claim, paper, ours, "more at length 6 than at 8", shorter_is_easier)
+        )
     for (length, steps), paper in ACCURACY.items():
         stage = agents.long == (steps == LONG_STEPS)
         ours = agents.mean(runs.accuracy, agents.of_length[length] & stage)
         trend = "higher at length 6 than at 8", agents.gain(runs.accuracy, six & stage, eight & stage)
-        yield _share(f"Mean accuracy, length {length}, {steps // 10**6}M steps", paper, ours, *trend)
+        claim = f"Mean accuracy, length {length}, {steps // 10**6}M steps"
+        yield needing(agents.seeds([length], steps), _share(claim, paper, ours, *trend))
 
 
 def _levelling(agents: Agents) -> Iterator[Claim]:
@@ -90,7 +106,7 @@ def _levelling(agents: Agents) -> Iterator[Claim]:
             note += f" It still gains {100 * slope.value:.1f} points for each doubling of width beyond 32."
         whose = "" if score == "accuracy" else " of accurate agents"
         claim = f"Width at which {name.lower()}{whose} levels off, length 6, 10M steps"
-        yield number(claim, paper, ours, "width", trend=rise.is_positive, note=note)
+        yield needing(agents.seeds([6], LONG_STEPS), number(claim, paper, ours, "width", trend=_holds(rise), note=note))
 
 
 def _order(agents: Agents) -> Iterator[Claim]:
@@ -98,11 +114,11 @@ def _order(agents: Agents) -> Iterator[Claim]:
     for length, paper in {6: 0.87, 8: 0.78}.items():
         group = agents.of_length[length] & agents.plateau & agents.accurate
         trend = "above that of untrained agents", agents.above_null("order", group)
-        yield _share(f"Order plateau of accurate agents, length {length}", paper, agents.mean(order, group), *trend)
+        claim = f"Order plateau of accurate agents, length {length}"
+        yield needing(agents.seeds([length]), _share(claim, paper, agents.mean(order, group), *trend))
     trend = "below that of accurate agents", agents.gain(order, eight & agents.accurate, eight & ~agents.accurate)
-    yield _share(
-        "Order plateau of inaccurate agents, length 8", 0.57, agents.mean(order, eight & ~agents.accurate), *trend
-    )
+    ours = agents.mean(order, eight & ~agents.accurate)
+    yield needing(agents.seeds([8]), _share("Order plateau of inaccurate agents, length 8", 0.57, ours, *trend))
 
 
 def _top_k(agents: Agents) -> Iterator[Claim]:
@@ -110,31 +126,29 @@ def _top_k(agents: Agents) -> Iterator[Claim]:
     for (length, score), paper in TOP_K.items():
         group = agents.of_length[length] & agents.accurate
         trend = "above a random correct swap", agents.above_null(score, group)
-        yield _share(
-            f"{_NAMES[score]} of accurate agents, length {length}", paper, agents.mean(runs[score], group), *trend
-        )
+        claim = f"{_NAMES[score]} of accurate agents, length {length}"
+        yield needing(agents.seeds([length]), _share(claim, paper, agents.mean(runs[score], group), *trend))
     trend = "below that of accurate agents", agents.gain(runs.top2, eight & agents.accurate, eight & ~agents.accurate)
-    yield _share(
-        "Top-2 of inaccurate agents, length 8", 0.541, agents.mean(runs.top2, eight & ~agents.accurate), *trend
-    )
+    ours = agents.mean(runs.top2, eight & ~agents.accurate)
+    yield needing(agents.seeds([8]), _share("Top-2 of inaccurate agents, length 8", 0.541, ours, *trend))
 
-    line = statistics.fit(runs.order, runs.top1, within=agents.cells)
-    r2 = line.r2 if np.isin(list(SHORT_STEPS), runs.length).all() else Estimate()
-    note = _trend("top-1 rises with order", line.slope)
-    yield number("r² of top-1 against order, all agents", 0.56, r2, "r2", trend=line.slope.is_positive, note=note)
+    line = agents.top1_against_order()
+    claim, note = "r² of top-1 against order, all agents", _trend("top-1 rises with order", line.slope)
+    yield needing(agents.seeds(), number(claim, 0.56, line.r2, "r2", trend=_holds(line.slope), note=note))
 
 
 def _trap(agents: Agents) -> Iterator[Claim]:
     runs = agents.runs
-    yield comparison(
+    greedy = comparison(
         "Greedy trap: narrow agents make their wrong swaps at the largest attention gap more often than chance",
         agents.above_null("largest_gap", ~agents.wide),
         "share",
         note="The paper gives no measure; this one is ours. The trap as the paper words it cannot occur: "
         "every swap of an out-of-order pair removes exactly one inversion, so no sort needs a step backwards.",
     )
-    yield comparison(
+    looping = comparison(
         "Failure falls with width: more starts end in a loop for narrow agents than for wide ones",
         agents.gain(1 - runs.sorted_share, ~agents.wide, agents.wide),
         "share",
     )
+    yield from (needing(agents.seeds(), claim) for claim in (greedy, looping))

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from sortinterp.papers.width.claims import Agents
 from sortinterp.papers.width.design import ACCURATE, LONG_STEPS
-from sortinterp.studies import statistics
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.runs.sweeps import add_means, add_null, grid_axis, in_words
@@ -20,6 +20,11 @@ _MEANS = "Mean over seeds, with its 95% interval"
 _COUNTS = f"{_MEANS}. Numbers count the accurate agents"
 
 Draw = Callable[[Figure, pd.DataFrame, str, dict[str, Any]], None]
+
+
+def _pooled(runs: pd.DataFrame, subtitle: str) -> str:
+    """The subtitle of a figure that draws short and long runs as one."""
+    return subtitle + ". Short and long runs are pooled" * ((runs.steps == LONG_STEPS).nunique() > 1)
 
 
 def _panels(runs: pd.DataFrame, title: str, subtitle: str, scores: Mapping[str, str], draw: Draw) -> Figure:
@@ -78,7 +83,7 @@ def order(runs: pd.DataFrame) -> Figure:
         _accurate_and_all(figure, group, score, place)
         add_null(figure, group, _X, "order_null", "Null: untrained agents", **place)
 
-    return _panels(runs, "Figure 2. Order against width", _COUNTS, {"order": in_words("order")}, draw)
+    return _panels(runs, "Figure 2. Order against width", _pooled(runs, _COUNTS), {"order": in_words("order")}, draw)
 
 
 def top_k(runs: pd.DataFrame) -> Figure:
@@ -89,7 +94,7 @@ def top_k(runs: pd.DataFrame) -> Figure:
         add_null(figure, group, _X, null, f"{name} (all)", colour=theme.ORANGE, **place)
 
     scores = {"top1": "Top-1: at the largest gap", "top2": "Top-2: at one of the two largest"}
-    return _panels(runs, "Figure 3. Where the chosen swap lies among the gaps", _COUNTS, scores, draw)
+    return _panels(runs, "Figure 3. Where the chosen swap lies among the gaps", _pooled(runs, _COUNTS), scores, draw)
 
 
 def top_k_above_null(runs: pd.DataFrame) -> Figure:
@@ -99,13 +104,16 @@ def top_k_above_null(runs: pd.DataFrame) -> Figure:
 
     excess = runs.assign(top1=runs.top1 - runs.top1_null, top2=runs.top2 - runs.top2_null)
     scores = {"top1": "Top-1 minus its null", "top2": "Top-2 minus its null"}
-    return _panels(excess, "Top-k above its null", _COUNTS, scores, draw)
+    return _panels(excess, "Top-k above its null", _pooled(runs, _COUNTS), scores, draw)
 
 
 def top1_against_order(runs: pd.DataFrame) -> Figure:
-    cells = runs[["length", "steps", _X]]
-    line, null = (statistics.fit(runs.order, runs[name], within=cells) for name in ("top1", "top1_null"))
-    subtitle = f"A point for each agent. r² = {line.r2.value:.2f} ({line.r2.low:.2f} to {line.r2.high:.2f})"
+    line, null = (Agents(runs).top1_against_order(name) for name in ("top1", "top1_null"))
+    subtitle = _pooled(
+        runs,
+        f"One fit to all {len(runs)} agents, of every width and length: r² = {line.r2.value:.2f} "
+        f"({line.r2.low:.2f} to {line.r2.high:.2f}), and {null.r2.value:.2f} for the null",
+    )
     title = "Figure 4. Top-1 against order"
     figure = new_figure(title, in_words("order"), in_words("top1"), subtitle=subtitle, height=500)
     for index, (length, group) in enumerate(runs.groupby("length")):
@@ -129,7 +137,11 @@ def reversed_share(runs: pd.DataFrame) -> Figure:
 
     table, scores = runs.assign(falls=runs.orientation < 0), {"falls": "Share of agents"}
     return _panels(
-        table, "Agents that encode the order in reverse", "All agents, with Wilson's 95% interval", scores, draw
+        table,
+        "Agents that encode the order in reverse",
+        _pooled(runs, "All agents, with Wilson's 95% interval"),
+        scores,
+        draw,
     )
 
 
@@ -143,7 +155,7 @@ def alterations(runs: pd.DataFrame, title: str, lines: Mapping[str, str], null: 
             add_means(figure, accurate, _X, column, name, within="steps", counts=index == 0, **style)
         add_null(figure, accurate, _X, *null, **place)
 
-    return _panels(runs, title, _COUNTS, {"accuracy": "Accuracy when altered"}, draw)
+    return _panels(runs, title, _pooled(runs, _COUNTS), {"accuracy": "Accuracy when altered"}, draw)
 
 
 def failure_modes(runs: pd.DataFrame) -> Figure:
@@ -157,6 +169,6 @@ def failure_modes(runs: pd.DataFrame) -> Figure:
         "largest_gap": "Wrong swaps at the largest gap",
         "longest_loop": "States in the longest loop",
     }
-    subtitle = f"{_MEANS}. Numbers count the agents that fail so"
+    subtitle = _pooled(runs, f"{_MEANS}. Numbers count the agents that fail so")
     table = runs.assign(looping=1 - runs.sorted_share, longest_loop=runs.longest_loop.where(runs.n_loops > 0))
     return _panels(table, "How agents fail", subtitle, scores, draw)

@@ -57,14 +57,20 @@ def pretrained(done: Reproduction) -> list[Pretrained]:
     rising, falling = perfect[perfect.orientation > 0], perfect[(perfect.orientation < 0) & (perfect.d_model <= 64)]
     nearly = runs[(runs.length == 8) & (runs.wrong > 0) & (runs.d_model <= 64)]
     rankings = {
-        "wide": ("The best-ordered perfect agent whose attention rises with the token", _highest(rising, "order")),
+        "wide": (
+            "The perfect agent with the best-ordered attention that rises with the token",
+            _highest(rising, "order"),
+        ),
         "typical": (
-            "The median in order of the perfect agents of width 32",
+            "The perfect agent of width 32 with the median order in attention",
             _median(perfect.query("d_model == 32"), "order"),
         ),
-        "reversed": ("The best-ordered perfect agent up to width 64 whose attention falls", _highest(falling, "order")),
+        "reversed": (
+            "The perfect agent up to width 64 with the best-ordered attention that falls",
+            _highest(falling, "order"),
+        ),
         "unordered": (
-            "The least ordered perfect agent up to width 64",
+            "The perfect agent up to width 64 with the least order in attention, though its values may hold it",
             perfect.query("d_model <= 64").sort_values("order"),
         ),
         "narrow": ("The median in accuracy of the agents of width 4", _median(six[six.d_model == 4], "accuracy")),

@@ -9,13 +9,13 @@ import pandas as pd
 
 from sortinterp import views
 from sortinterp.models.loading import open_model
-from sortinterp.papers.page import add_agent, best_agent, study_page
+from sortinterp.papers.page import add_agent, add_claims, add_provenance, best_agent, opening
 from sortinterp.papers.study import Reproduction
 from sortinterp.papers.width import figures
 from sortinterp.papers.width.claims import ACCURACY, TOP_K, Agents
-from sortinterp.papers.width.design import ACCURATE, HEADLINE
+from sortinterp.papers.width.design import ACCURATE, HEADLINE, WIDE_ABOVE
 from sortinterp.probes.tables import share_text
-from sortinterp.studies.statistics import Estimate
+from sortinterp.studies.statistics import PLATEAU_FROM, Estimate
 from sortinterp.sweeps.summaries import cell_means
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import View
@@ -36,44 +36,85 @@ _ROWS = {
 }
 
 
+_TERMS = (
+    "Accuracy is the share of the unsorted inputs on which an agent swaps a pair that is out of order, and a perfect "
+    "agent has 100%. Top-2 counts the swaps at either of the two largest gaps. Wide means a width above "
+    f"{WIDE_ABOVE}, and narrow any other. A plateau is the mean over widths of {PLATEAU_FROM} and more. A cell is one "
+    "length, number of steps and width. A claim that names no number of steps pools short runs (1M steps at length 6, "
+    "2M at length 8) with long ones (10M)."
+)
+
+
 def page(done: Reproduction) -> Page:
+    """The width study's report, with the paper's eight figures and two tables."""
     runs = done.results
-    introduction = (
-        f"This run trained {len(runs)} one-layer attention-only transformers with PPO to sort by adjacent swaps, to "
-        f"test “{_PAPER}” (Bhalla, Fan, Chen and Yu). The paper makes two observations: the last row of attention "
-        "encodes the order of the tokens, and the agent swaps where that row has its largest gap. Every score is over "
-        "all the unsorted inputs. Accurate means right on 99% of them or more, and wide a width above 16."
+    caption = (
+        "A null is what a score is without the effect that it measures. Order's is above one half, since either "
+        "direction counts. Order sees attention alone: an agent may hold the order in its values instead."
     )
-    report = study_page(done, "Does width build a better world model?", introduction)
+    report = opening(done, "Does width build a better world model?", _answer(runs), figures.order(runs), caption)
+    add_claims(report, done, _TERMS)
     _add_observations(report, runs)
     _add_single_agents(report, done)
     _add_causes_and_failures(report, runs)
     report.section("Every cell")
     report.table(cell_means(runs, HEADLINE), "Means over seeds", formats=dict.fromkeys(HEADLINE, share_text))
-    return report
+    return add_provenance(report, done)
+
+
+def _answer(runs: pd.DataFrame) -> list[str]:
+    """Whether each of the paper's observations is clearer in wide accurate agents than in middling ones."""
+    agents, rises, words = Agents(runs), [], {}
+    for score in ("order", "top1"):
+        changes = []
+        for length in sorted(runs.length.unique()):
+            group = agents.accurate & agents.of_length[length]
+            middle, wide = group & runs.d_model.between(6, WIDE_ABOVE), group & agents.plateau
+            gain = agents.gain(runs[score], wide, middle)
+            rises.append(gain.is_positive)
+            changes.append(f"{_change(runs[score][middle].mean(), runs[score][wide].mean(), gain)} at length {length}")
+        words[score] = ", and ".join(changes)
+    verdict = "Yes, by both measures." if all(rises) else "In part." if any(rises) else "This run does not show it."
+    return [
+        f"{verdict} With width, the order that attention holds {words['order']}. The share of swaps made at "
+        f"attention's largest gap {words['top1']}.",
+        f"These are the two observations of “{_PAPER}” (Bhalla, Fan, Chen and Yu), measured on {len(runs)} agents: "
+        "one-layer transformers that learn from reward to sort by swapping neighbours. Width is d_model. Order is the "
+        "share of pairs of items that the last row of attention ranks by size, rising or falling. Top-1 is the share "
+        "of swaps made where two neighbours' weights in that row differ most. The answer compares accurate "
+        f"agents, those right on {ACCURATE:.0%} of inputs or more, of widths 6 to {WIDE_ABOVE} and of {PLATEAU_FROM} "
+        "and more.",
+    ]
+
+
+def _change(before: float, after: float, gain: Estimate) -> str:
+    """A rise or a fall only where the 95% interval of the difference excludes zero."""
+    if not gain.has_interval:
+        return "cannot be compared"
+    if gain.low <= 0 <= gain.high:
+        return f"shows no clear change ({before:.0%} and {after:.0%})"
+    return f"{'rises' if gain.is_positive else 'falls'} from {before:.0%} to {after:.0%}"
 
 
 def _add_observations(report: Page, runs: pd.DataFrame) -> None:
     agents = Agents(runs)
-    caption = (
-        "A swap is right if its pair is out of order. Short runs have 1M steps at length 6 and 2M at length 8, and "
-        "long runs 10M. The figures on attention pool the two."
-    )
-    report.section("Accuracy").view(figures.accuracy(runs), caption)
+    report.section("Accuracy").view(figures.accuracy(runs))
     report.table(_accuracy_table(agents), "Table 1. Mean accuracy over all widths").view(figures.perfect_share(runs))
 
-    report.section("Observation 1: order")
-    caption = (
-        "Order is the share of pairs that attention ranks as their tokens do, or as their reverse if that is more."
+    report.section("Observation 1: order").paragraph(
+        "Figure 2, at the top, shows order. Attention may rise or fall with the item, and either serves."
     )
-    report.view(figures.order(runs), caption).view(figures.reversed_share(runs))
+    report.view(figures.reversed_share(runs))
 
     report.section("Observation 2: the largest gap").paragraph(
         "If attention is ordered, every correct swap sits at a large gap. So the null here is a correct swap chosen "
         "at random, and the observation says something only above it. The paper gives no null."
     )
-    report.view(figures.top_k(runs)).table(_top_k_table(agents), "Table 2. Accurate agents of all widths")
-    report.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs))
+    report.view(figures.top_k(runs))
+    report.table(_top_k_table(agents), "Table 2. Accurate agents, pooled over widths and numbers of steps")
+    caption = "The null also rises with order, so the slope alone does not show that agents use the largest gap more."
+    rising = agents.top1_against_order("top1_null").slope.is_positive
+    report.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs), caption * rising)
 
 
 def _in_words(estimate: Estimate) -> str | None:
@@ -86,7 +127,7 @@ def _accuracy_table(agents: Agents) -> pd.DataFrame:
     for (length, steps), paper in ACCURACY.items():
         ours = agents.mean(agents.runs.accuracy, agents.of_length[length] & (agents.runs.steps == steps))
         rows.append((length, compact(steps), f"{paper:.1%}", _in_words(ours), ours.count))
-    return pd.DataFrame(rows, columns=["Length", "Steps", "Paper", "Ours (95% interval)", "Agents"])
+    return pd.DataFrame(rows, columns=["Length", "Steps", "Paper", "Ours (95% interval)", "Agents"]).query("Agents > 0")
 
 
 def _top_k_table(agents: Agents) -> pd.DataFrame:
@@ -95,7 +136,8 @@ def _top_k_table(agents: Agents) -> pd.DataFrame:
         group = agents.of_length[length] & agents.accurate
         ours, null = (agents.mean(agents.runs[name], group) for name in (score, f"{score}_null"))
         rows.append((length, f"Top-{score[-1]}", f"{paper:.1%}", _in_words(ours), _in_words(null), ours.count))
-    return pd.DataFrame(rows, columns=["Length", "Score", "Paper", "Ours (95% interval)", "Null", "Agents"])
+    columns = ["Length", "Score", "Paper", "Ours (95% interval)", "Null", "Agents"]
+    return pd.DataFrame(rows, columns=columns).query("Agents > 0")
 
 
 def _described(row: Any) -> str:
@@ -115,7 +157,9 @@ def _add_single_agents(report: Page, done: Reproduction) -> None:
     others = runs[runs.accuracy >= ACCURATE].drop(best.name, errors="ignore")
     agent = open_model(done.folder / best.path)
 
-    report.section("Single agents").paragraph(f"The best-ordered of the most accurate agents has {_described(best)}.")
+    report.section("Single agents").paragraph(
+        f"Of the most accurate agents, the one with the best-ordered attention has {_described(best)}."
+    )
     report.view(_numbered(5, views.attention_matrix(agent)), "The best-ordered agent, on the sorted input.")
     report.view(_numbered(6, views.attention_by_token(agent)), "The best-ordered agent.")
     if len(others):
@@ -131,13 +175,14 @@ def _add_single_agents(report: Page, done: Reproduction) -> None:
 def _add_causes_and_failures(report: Page, runs: pd.DataFrame) -> None:
     report.section("Causal tests").paragraph(
         "The paper's evidence is correlation. If its account is right, keys need only tokens and values only "
-        "positions, and an agent that is given the attention row of another input makes that input's swap."
+        "positions, and an agent that is given the attention row of another input makes that input's swap. QK is "
+        "the table of attention scores, and OV that of what each attended position adds to each swap's logit."
     )
     null = "accuracy_null", "Null: a random swap"
     report.view(figures.alterations(runs, "Keeping one path of QK or of OV", _PATHS, null))
     report.view(figures.alterations(runs, "Replacing the last row of attention", _ROWS, null))
     report.section("Failures").paragraph(
-        "Each right swap removes exactly one inversion, so greed alone cannot trap an agent. An agent fails to sort "
-        "only where its wrong swaps close a loop."
+        "Each right swap removes exactly one inversion, a pair of items in the wrong order, so greed alone cannot trap "
+        "an agent. An agent fails to sort only where its wrong swaps close a loop."
     )
     report.view(figures.failure_modes(runs))
