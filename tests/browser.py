@@ -12,8 +12,34 @@ from typing import Any
 
 import pytest
 
+LOCAL_SERVER = "http://127.0.0.1:"  # one that the test has started
+PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
+DESKTOP = {"width": 1280}
+
 # What a drawn view holds: a Plotly figure's SVG, a CircuitsVis canvas, or an explorer.
 DRAWN = ".main-svg, canvas, .explorer"
+
+# The labels of Plotly figures that leave their figure or the screen, lie over another, or are too small to read.
+FIGURE_FAULTS = """() => [...document.querySelectorAll(".js-plotly-plot")].flatMap((plot) => {
+    const frame = plot.querySelector(".main-svg").getBoundingClientRect();
+    const name = plot.querySelector(".gtitle")?.textContent;
+    const labels = [...plot.querySelectorAll(".infolayer text, [class*=axislayer] text")]
+        .filter((label) => label.textContent.trim())
+        .map((label) => ({ label, words: label.textContent, box: label.getBoundingClientRect() }));
+    const isSlanted = ({ label }) => /rotate\\(-?(30|45)/.test(label.getAttribute("transform"));
+    const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]);
+    const faults = labels.flatMap((one, at) => {
+        const { left, right, top, bottom } = one.box;
+        const isCut = left < Math.max(frame.left, 0) - 2 || right > Math.min(frame.right, innerWidth) + 2
+            || top < frame.top - 2 || bottom > frame.bottom + 2;
+        const under = labels.slice(0, at).filter((other) => !(isSlanted(one) && isSlanted(other))
+            && shared(one.box, other.box, "left", "right") > 3 && shared(one.box, other.box, "top", "bottom") > 4);
+        return [...(isCut ? [`${one.words} is cut`] : []), ...under.map(({ words }) => `${one.words} is on ${words}`)];
+    });
+    if (plot.querySelector(".legend .scrollbar")?.getAttribute("height") > 0) faults.push("the legend scrolls");
+    if (frame.width < 0.6 * plot.layout.width) faults.push("it is shrunk too far");
+    return faults.map((fault) => `${name}: ${fault}`);
+})"""
 
 
 def chromium_path():
@@ -41,16 +67,36 @@ class Visit:
             view.locator(DRAWN).first.wait_for(state="attached")
         return len(views)
 
+    def layout_faults(self):
+        """What is cut off or overlaps: a page wider than the screen, or a label of a figure."""
+        width = self.page.evaluate("document.documentElement.scrollWidth")
+        too_wide = [f"the page is {width} wide"] * (width > self.page.viewport_size["width"])
+        return too_wide + self.page.evaluate(FIGURE_FAULTS)
+
+    def swipe_up(self, target, pixels=120):
+        """Swipe a finger from the middle of `target`, and return how far the page scrolled."""
+        target.evaluate("(element) => element.scrollIntoView({ block: 'center' })")
+        box, before = target.bounding_box(), self.page.evaluate("scrollY")
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        screen = self.page.context.new_cdp_session(self.page)
+        screen.send("Input.dispatchTouchEvent", {"type": "touchStart", "touchPoints": [{"x": x, "y": y}]})
+        for step in range(1, 7):
+            finger = {"x": x + step, "y": y - step * pixels / 6}
+            screen.send("Input.dispatchTouchEvent", {"type": "touchMove", "touchPoints": [finger]})
+        screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        self.page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return self.page.evaluate("scrollY") - before
+
     def assert_clean(self):
-        assert self.errors == []
-        assert self.outside_requests == []
+        assert self.errors == [], self.errors
+        assert self.outside_requests == [], self.outside_requests
 
     def _on_console(self, message):
         if message.type == "error":
             self.errors.append(message.text)
 
     def _on_request(self, request):
-        if not request.url.startswith(("file:", "data:", "blob:", "about:")):
+        if not request.url.startswith(("file:", "data:", "blob:", "about:", LOCAL_SERVER)):
             self.outside_requests.append(request.url)
 
 
@@ -60,15 +106,18 @@ class Browser:
 
     @contextlib.contextmanager
     def open(self, path, *, width=1100, height=800, check=True, **options):
-        """Open an HTML file and wait for its views. With `check`, an error or an outside request fails the test."""
-        viewport = {"width": width, "height": height}
-        with self._chromium.new_context(offline=True, viewport=viewport, **options) as context:
+        """Open an HTML file, or a page of a local server, and wait for its views.
+
+        With `check`, an error or an outside request fails the test.
+        """
+        viewport, is_served = {"width": width, "height": height}, str(path).startswith(LOCAL_SERVER)
+        with self._chromium.new_context(offline=not is_served, viewport=viewport, **options) as context:
             context.set_default_timeout(120_000)  # a busy machine is no failure
             visit = Visit(context.new_page())
             visit.page.on("console", visit._on_console)
             visit.page.on("pageerror", lambda error: visit.errors.append(str(error)))
             visit.page.on("request", visit._on_request)
-            visit.page.goto(Path(path).resolve().as_uri())
+            visit.page.goto(path if is_served else Path(path).resolve().as_uri())
             if check:
                 visit.assert_clean()  # an error says more than the wait for a view that it broke
             visit.wait_for_views()
@@ -84,7 +133,7 @@ def launch():
     from playwright.sync_api import sync_playwright
 
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium's sandbox refuses to run as root
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-gpu"]
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=path, chromium_sandbox=not as_root, args=flags)
         with contextlib.closing(chromium):

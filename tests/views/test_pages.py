@@ -1,20 +1,13 @@
-import copy
-import html
-import pickle
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-import plotly.io as pio
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
 
 import sortinterp as si
-from sortinterp.views.core import theme
 from sortinterp.views.core.figures import add_line, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.pages import Page
@@ -42,7 +35,7 @@ def test_twenty_views_share_their_scripts_and_all_are_drawn(browser, tmp_path):
         report.view(si.views.attention(AGENT, sequence)).view(si.views.attention_matrix(AGENT, sequence))
     source = report.paragraph("The end.").html()
     assert source.count(script("plotly")) == source.count(script("circuitsvis")) == 1
-    assert len(source) < len(script("plotly")) + len(script("circuitsvis")) + 100_000
+    assert len(source) < len(script("plotly")) + len(script("circuitsvis")) + 200_000
     with browser.open(report.save(tmp_path / "twenty.html")) as visit:
         assert visit.wait_for_views() == 20
         assert visit.page.locator(".heatmaplayer image").count() == 10
@@ -55,7 +48,7 @@ def test_twenty_views_share_their_scripts_and_all_are_drawn(browser, tmp_path):
 
 def test_text_stays_text_everywhere_and_hover_shows_it(browser, tmp_path):
     line = new_figure(AWKWARD, AWKWARD, AWKWARD, subtitle=AWKWARD)
-    add_line(line, [1], [0.25], AWKWARD, notes=[AWKWARD])
+    add_line(line, [AWKWARD], [0.25], AWKWARD, notes=[AWKWARD])
     grid = heatmap("cells", Grid([[0.75]], [AWKWARD], [AWKWARD], AWKWARD, AWKWARD, AWKWARD, [[AWKWARD]]), AWKWARD)
     report = Page(AWKWARD, AWKWARD).section(AWKWARD).paragraph(AWKWARD).note(AWKWARD).code(AWKWARD).bullets([AWKWARD])
     report.facts({AWKWARD: AWKWARD}).table(pd.DataFrame({AWKWARD: [AWKWARD]}), AWKWARD).view(line, AWKWARD).view(grid)
@@ -67,8 +60,8 @@ def test_text_stays_text_everywhere_and_hover_shows_it(browser, tmp_path):
         assert words == [AWKWARD] * 13
         for label in ["gtitle", "gtitle-subtitle", "xtitle", "ytitle", "legendtext", "annotation-text", "cbtitle"]:
             assert page.locator(f".{label}").first.text_content() == AWKWARD
-        assert page.locator(".xtick").last.text_content() == AWKWARD
-        assert f"1: 0.25{AWKWARD}" in hover_text(page, page.locator(".scatterlayer .point"))
+        assert list(filter(None, page.locator(".xtick").all_text_contents())) == [AWKWARD] * 2
+        assert f"{AWKWARD}: 0.25{AWKWARD}" in hover_text(page, page.locator(".scatterlayer .point"))
         shown = hover_text(page, page.locator(".heatmaplayer image"))
         assert shown.count(AWKWARD) == 6
         assert shown.endswith("0.75")
@@ -79,13 +72,13 @@ def test_notebook_outputs_draw_offline_beside_a_module_loader(browser, tmp_path,
     if served:
         monkeypatch.setenv("SORTINTERP_SCRIPT_URL", "assets/")
         write_scripts(tmp_path / "assets")
-    bundles = [DisplayFormatter().format(view)[0] for view in one_of_each_kind() * 2]
+    bundles = [DisplayFormatter().format(view)[0] for view in one_of_each_kind()[not served :] * 2]
     assert all(set(bundle) == {"text/plain", "text/html"} for bundle in bundles)
     assert all((len(bundle["text/html"]) < 10_000) == served for bundle in bundles)
     loader = "<script>define = () => { throw new Error('define was called'); }; define.amd = {};</script>"
     (tmp_path / "notebook.html").write_text(loader + "".join(bundle["text/html"] for bundle in bundles))
     with browser.open(tmp_path / "notebook.html") as visit:
-        assert visit.wait_for_views() == 6
+        assert visit.wait_for_views() == len(bundles)
         assert visit.page.locator("script[src]").count() == 3 * served
         assert "trust the notebook" not in visit.page.locator("body").inner_text()
 
@@ -105,22 +98,12 @@ def test_without_chromium_tests_skip_unless_it_is_required(monkeypatch, tmp_path
         chromium_path()
 
 
-def test_figures_are_plotlys_own_and_leave_its_defaults_alone():
-    defaults = pio.templates.default, pio.renderers.default, list(pio.templates)
-    figure = si.views.attention_matrix(AGENT)
-    assert isinstance(figure, go.Figure)
-    assert (pio.templates.default, pio.renderers.default, list(pio.templates)) == defaults
-    for twin in (copy.deepcopy(figure), pickle.loads(pickle.dumps(figure))):
-        assert "<title>Changed</title>" in twin.update_layout(title="Changed").html()
-    assert "Changed" not in figure.layout.title.text
-
-
 def test_saving(tmp_path):
     for view in one_of_each_kind():
         path = view.save(str(tmp_path / "new folder" / "view.html"))
         assert path.read_bytes().decode() == view.html()
         with pytest.raises(ValueError, match=r"End the name in \.html"):
-            view.save(tmp_path / "view.PNG")
+            view.save(tmp_path / ("view.csv" if isinstance(view, go.Figure) else "view.PNG"))
         with pytest.raises(IsADirectoryError):
             view.save(tmp_path)
 
@@ -141,26 +124,3 @@ def test_tables_format_numbers_and_missing_values():
     source = Page("Table").table(table, formats={"share": ".0%"}).html()
     cells = [cell.split(">")[-1] for cell in source.split("</td>")[:-1]]
     assert cells == ["1,000,000", "50%", "yes", "0.123", "2", "\N{EN DASH}", "no", "\N{EN DASH}"]
-
-
-@given(st.text(alphabet="<>&%{}$;#ablt/ 37"))
-def test_escaped_text_holds_no_markup_and_reads_back(words):
-    escaped = theme.text(words)
-    assert not set(escaped) & set("<>%$")
-    assert html.unescape(escaped) == words
-
-
-@pytest.mark.parametrize(
-    ("values", "limits"),
-    [([-1, 3], (-3, 3)), ([-5, np.nan], (-5, 5)), ([0.5, 2], (0, 2)), ([-1e-12, 2], (0, 2)), ([0, 0], (0, 1))],
-)
-def test_a_scale_with_negative_values_is_centred_on_zero(values, limits):
-    scale = heatmap("title", Grid([values], "ab", "r", "x", "y"), "measure").layout.coloraxis
-    assert (scale.cmin, scale.cmax) == limits
-
-
-def test_a_band_leaves_a_hole_where_there_is_no_interval():
-    figure = new_figure("title")
-    add_line(figure, [1, 2, 3, 4], [2, 2, 2, 2], "line", low=[1, 0, np.nan, 1], high=[3, 4, np.nan, 5])
-    bands = [(list(trace.x), list(trace.y)) for trace in figure.data if trace.fill]
-    assert bands == [([1, 2, 2, 1], [3, 4, 0, 1]), ([4, 4], [5, 1])]

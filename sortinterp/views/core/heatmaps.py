@@ -65,10 +65,9 @@ def heatmap(
         columns=columns,
         panel_height=max(min(max(36 * most_rows, 130), 360 if columns == 1 else 250), 16 * most_rows),
     )
-    scale = colour_scale(grids, measure, diverging, limits)
+    scale = colour_scale(grids, measure, diverging, limits, columns)
     for grid, place in zip(grids, places, strict=True):
-        written = len(grid.columns) * columns <= _MOST_WRITTEN_COLUMNS * (1 if grid.cells is None else 2)
-        figure.add_trace(_trace(grid, measure, written and len(grid.rows) <= 24, scale["cmax"]), **place)
+        figure.add_trace(_trace(grid, measure, _is_written(grid, columns), scale["cmax"]), **place)
         figure.update_xaxes(**_ticks(grid.columns, _MOST_TICKS // columns), **place)
         figure.update_yaxes(**_ticks(grid.rows, _MOST_TICKS), autorange="reversed", **place)
     scale["colorbar"] |= {"lenmode": "pixels", "len": min(figure.layout.height - 160, 300)}
@@ -76,9 +75,9 @@ def heatmap(
 
 
 def colour_scale(
-    grids: Sequence[Grid], measure: str, diverging: bool | None, limits: tuple[float, float] | None = None
+    grids: Sequence[Grid], measure: str, diverging: bool | None, limits: tuple[float, float] | None, columns: int
 ) -> dict[str, Any]:
-    """The Plotly colour axis that covers `grids`."""
+    """The Plotly colour axis that covers `grids`, when they stand in rows of `columns`."""
     values = np.concatenate([np.asarray(grid.values, float).ravel() for grid in grids])
     finite = values[np.isfinite(values)]
     reach = float(np.abs(finite if limits is None else limits).max(initial=0)) or 1.0
@@ -87,17 +86,21 @@ def colour_scale(
     low, high = (-reach, reach) if diverging else limits or (0.0, reach)
     title = {"text": text(measure), "side": "right", "font": {"size": 13}}
     bar = {"title": title, "thickness": 14, "outlinewidth": 0, "y": 1, "yanchor": "top", "ypad": 0}
-    return {
-        "colorscale": theme.DIVERGING if diverging else theme.SEQUENTIAL,
-        "cmin": low,
-        "cmax": high,
-        "colorbar": bar,
-    }
+    if any(_is_written(grid, columns) for grid in grids):
+        colours = theme.LIGHT_DIVERGING if diverging else theme.LIGHT_SEQUENTIAL
+    else:
+        colours = theme.DIVERGING if diverging else theme.SEQUENTIAL
+    return {"colorscale": colours, "cmin": low, "cmax": high, "colorbar": bar}
+
+
+def _is_written(grid: Grid, columns: int) -> bool:
+    most = _MOST_WRITTEN_COLUMNS * (1 if grid.cells is None else 2)
+    return len(grid.columns) * columns <= most and len(grid.rows) <= 24
 
 
 def _ticks(labels: Sequence[Any], most: int) -> dict[str, Any]:
     places = list(range(0, len(labels), math.ceil(len(labels) / most)))
-    names = [text(label) for label in labels]
+    names = theme.texts(labels)
     return {"tickvals": places, "ticktext": [names[at] for at in places], "showgrid": False, "showline": False}
 
 
@@ -126,6 +129,7 @@ def _trace(grid: Grid, measure: str, written: bool, top: float) -> go.Heatmap:
         ygap=int(len(values) <= 64),
         text=cells or ([[_short(value, top) for value in row] for row in values] if written else None),
         texttemplate="%{text}" if written else None,
+        textfont={"color": "black"},
         hovertext=hover,
         hovertemplate=f"{shown}%{{hovertext}}<br>{text(measure)}: %{{z:.4~g}}<extra></extra>",
         hoverongaps=False,

@@ -97,8 +97,8 @@ def page_path(path: PathLike) -> Path:
     file = as_path(path)
     if file.suffix.lower() in {".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf", ".safetensors", ".csv", ".json"}:
         raise ValueError(
-            f"save writes a web page, but {file.name} is not the name of one. End the name in .html. "
-            "For an image of a figure, use its camera button or its write_image method."
+            f"this is saved as a web page, but {file.name} is not the name of one. End the name in .html. "
+            "A figure, such as that of attention_matrix, also saves as .pdf, .svg or .png."
         )
     return file
 
@@ -124,7 +124,7 @@ class View:
         page_path(path)
         return write_atomically(path, self.html())
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         # Each output carries its own script: Colab isolates outputs, and anywhere an earlier one may be cleared.
         drawing, folder = self._drawing(), os.environ.get(SCRIPT_URL_VARIABLE)
         url = f"{folder.rstrip('/')}/{script_name(drawing.kind)}" if folder else None

@@ -206,7 +206,7 @@ def causal_tests(table: pd.DataFrame) -> Figure:
         marker={"symbol": "diamond", "size": 13, "color": theme.VERMILION, "line": {"color": "white", "width": 1}},
         hovertemplate="%{x:.2%}",
     )
-    return figure.update_xaxes(**theme.PERCENT_AXIS).update_yaxes(autorange="reversed", showgrid=False)
+    return figure.update_xaxes(**theme.PERCENT_AXIS).update_yaxes(type="category", autorange="reversed", showgrid=False)
 
 
 def failures(found: Failures) -> Figure:

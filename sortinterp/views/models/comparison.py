@@ -63,8 +63,6 @@ def comparison(result: ModelComparison) -> Figure:
     )
     # The right column's row labels are long, and need a wider gap than other heatmaps.
     figure.update_xaxes(domain=[0, 0.39], col=1).update_xaxes(domain=[0.61, 1], col=2)
-    for number, title in enumerate(figure.layout.annotations):
-        title.x = 0.805 if number % 2 else 0.195
     return figure.update_xaxes(tickfont_size=11).update_yaxes(tickfont_size=11)
 
 

@@ -84,7 +84,7 @@ def residual_stream(model: Any, sequence: Any, *, layer: int | None = None) -> F
     changed = {
         name: now for (name, now), last in zip(panels.items(), before, strict=False) if not np.array_equal(now, last)
     }
-    note = "Each operation is shaded up to its own largest value; black is negative."
+    note = "Each operation is shaded up to its own largest value; negative values take the colour of this text."
     return _banded(
         "Residual stream by operation", changed, tokens, _dimension_bands(program), "dimension", f"{subtitle} {note}"
     )
@@ -236,7 +236,7 @@ def _trace(band: _Band, start: int, shades: np.ndarray, values: np.ndarray, toke
 
 
 Node = tuple[str, int]  # an operation in its own row, or a point that its outgoing edges pass in a later row
-_GRAPH_ROW_HEIGHT, _BOX = 84, 0.26  # in pixels, and half a box's height in rows
+_GRAPH_ROW_HEIGHT, _BOX = 100, 0.28  # in pixels, and half a box's height in rows
 
 
 def program_graph(program: Any) -> Figure:
@@ -279,7 +279,17 @@ def program_graph(program: Any) -> Figure:
         _box(each, across[each.name, rows[each.name]], rows[each.name], colours[each.name], output) for each in shown
     ]
     figure.update_xaxes(visible=False, range=[0, 1]).update_yaxes(visible=False, range=[max(rows.values()) + 0.5, -0.5])
-    return figure.update_layout(annotations=boxes, showlegend=False, margin={"l": 12, "r": 12, "b": 12})
+    figure.update_layout(annotations=boxes, showlegend=False, margin={"l": 12, "r": 12, "b": 12})
+    return figure.update_layout(meta={"min_width": _graph_width(shown, rows, across)})
+
+
+def _graph_width(operations: Sequence[Operation], rows: dict[str, int], across: dict[Node, float]) -> int:
+    """The fewest pixels in which the boxes neither touch nor leave the figure."""
+    halves = {each.name: max(4.6 * len(each.name), 3 * max(map(len, _details(each)))) + 9 for each in operations}
+    places = {name: across[name, row] for name, row in rows.items()}
+    needs = [half / min(places[name], 1 - places[name]) for name, half in halves.items()]
+    pairs = (pair for pair in itertools.combinations(halves, 2) if rows[pair[0]] == rows[pair[1]])
+    return math.ceil(28 + max(needs + [(halves[a] + halves[b]) / abs(places[a] - places[b]) for a, b in pairs]))
 
 
 def _without_helpers(operations: Sequence[Operation], output: str) -> list[Operation]:
@@ -338,19 +348,25 @@ def _edge(start: Node, end: Node, across: dict[Node, float], rows: dict[str, int
     )
 
 
-def _box(operation: Operation, x: float, row: int, colour: str, output: str) -> dict[str, Any]:
+def _details(operation: Operation) -> list[str]:
+    """The lines under an operation's name: its kind, and where it is computed."""
     details = [operation.kind.replace("_", " ")] if operation.inputs else ["input"]
     details += ["numerical"] * (operation.encoding == "numerical")
     parts = [f"head {operation.head}"] * (operation.head is not None) + ["MLP"] * bool(operation.neurons)
     if operation.layer is not None:
-        details = [*details[operation.kind in ("attention", "mlp") :], f"layer {operation.layer} {' + '.join(parts)}"]
+        details = [*details[operation.kind in ("attention", "mlp") :], f"layer {operation.layer} {'+'.join(parts)}"]
+    return details
+
+
+def _box(operation: Operation, x: float, row: int, colour: str, output: str) -> dict[str, Any]:
+    lines = "<br>".join(theme.texts(_details(operation)))
     return {
         "x": x,
         "y": row,
-        "text": f'<b>{text(operation.name)}</b><br><span style="font-size:10px">{text(", ".join(details))}</span>',
+        "text": f'<b>{text(operation.name)}</b><br><span style="font-size:10px">{lines}</span>',
         "hovertext": text(f"reads {', '.join(operation.inputs) or 'the input'}"),
         "showarrow": False,
-        "bgcolor": "white",
+        "bgcolor": theme.PAPER,
         "bordercolor": colour,
         "borderwidth": 4 if operation.name == output else 1.5,
         "borderpad": 4,

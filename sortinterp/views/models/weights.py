@@ -43,13 +43,13 @@ def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
         trace.update(coloraxis="coloraxis2", hovertemplate=trace.hovertemplate.replace(_SCORE, _LOGIT))
     bottom_row = figure.get_subplot(len(query_parts) + 1, 1).yaxis.domain
     return figure.update_layout(
-        coloraxis=_scale(qk, _SCORE, top=1, height=bottom_row[1]),
-        coloraxis2=_scale(ov, _LOGIT, top=bottom_row[1], height=bottom_row[1]),
+        coloraxis=_scale(qk, _SCORE, len(parts), top=1, height=bottom_row[1]),
+        coloraxis2=_scale(ov, _LOGIT, len(parts), top=bottom_row[1], height=bottom_row[1]),
     )
 
 
-def _scale(grids: list[Grid], measure: str, top: float, height: float) -> dict[str, Any]:
-    scale = colour_scale(grids, measure, diverging=True)
+def _scale(grids: list[Grid], measure: str, columns: int, top: float, height: float) -> dict[str, Any]:
+    scale = colour_scale(grids, measure, True, None, columns)
     scale["colorbar"] |= {"y": top, "len": height, "lenmode": "fraction"}
     return scale
 

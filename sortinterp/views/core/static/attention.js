@@ -21,6 +21,7 @@ function append(parent, tag, style, properties = {}) {
 
 function draw(element, { title, note, unit, frames, props }) {
   element.style.cssText += "padding: 12px; overflow-x: auto; font: 14px/1.4 system-ui, sans-serif; color: #1F2933";
+  element.style.cssText += "background: white; color-scheme: light"; // CircuitsVis draws only in dark ink
   append(element, "div", "font-size: 17px", { textContent: title });
   append(element, "div", "font-size: 13px; color: #52606D", { textContent: note });
   const controls = append(element, "div", "display: flex; flex-wrap: wrap; gap: 4px 12px; margin: 10px 0");

@@ -1,19 +1,47 @@
-// Draws a Plotly figure, and keeps it as wide as its element.
+// Draws a Plotly figure in the arrangement that suits its element's width, and in the page's light or dark scheme.
 
 const plotly = window.Plotly;
 
-async function draw(element, { data, layout, frames }) {
-  const plot = element.appendChild(document.createElement("div"));
-  const config = { displaylogo: false, showSendToCloud: false, modeBarButtonsToRemove: ["lasso2d", "select2d"] };
-  // On a phone, a figure scrolls sideways: squeezed, its labels would collide.
-  element.style.overflowX = "auto";
-  plot.style.cssText = `min-width: 640px; height: ${layout.height}px`;
-  await plotly.newPlot(plot, { data, layout, frames, config });
+/** A copy of a figure with each of the theme's colours replaced by its counterpart in `dark`. */
+function darkened(figure, dark) {
+  const inSettings = /((?:color":"|color:|\[[\d.]+,"))(#\w{6})/g; // in a setting, a tag's style or a colour scale
+  return JSON.parse(JSON.stringify(figure).replace(inSettings, (_, before, colour) => before + (dark[colour] ?? colour)));
+}
 
-  let width = plot.clientWidth;
-  new ResizeObserver(() => {
-    if (plot.clientWidth === 0 || plot.clientWidth === width) return;
-    width = plot.clientWidth;
-    plotly.Plots.resize(plot);
-  }).observe(element);
+async function draw(element, { data, layout, frames, narrow, full_width, dark }) {
+  const frame = element.appendChild(document.createElement("div"));
+  const plot = frame.appendChild(document.createElement("div"));
+  // Where the screen can be touched, a swipe must scroll the page, so dragging zooms only once that tool is chosen.
+  const touch = matchMedia("(any-pointer: coarse)").matches;
+  let shown;
+
+  async function show() {
+    const room = element.clientWidth;
+    const isDark = getComputedStyle(element).colorScheme === "dark";
+    if (room === 0 || shown === `${room} ${isDark}`) return;
+    shown = `${room} ${isDark}`;
+
+    // A figure that cannot be rearranged for so little room is drawn wider, and shrunk.
+    const width = Math.max(room, narrow[0]?.width ?? layout.width);
+    const fit = width < full_width && narrow.findLast((each) => each.width <= width);
+    let figure = fit
+      ? { data: data.map((trace, at) => ({ ...trace, ...fit.changes[at] })), layout: { ...fit.layout, template: layout.template } }
+      : { data, layout };
+    figure = isDark ? darkened(figure, dark) : structuredClone(figure);
+    figure.layout.width ??= width;
+    if (touch) figure.layout.dragmode = false;
+    frame.style.cssText = `height: ${(figure.layout.height * room) / width}px; overflow: clip`;
+    plot.style.cssText = `width: ${width}px; transform: scale(${room / width}); transform-origin: 0 0`;
+    const config = {
+      displaylogo: false,
+      showSendToCloud: false,
+      displayModeBar: room < 680 ? false : "hover",
+      modeBarButtonsToRemove: ["lasso2d", "select2d"],
+    };
+    await plotly.newPlot(plot, { ...figure, frames, config });
+  }
+
+  await show();
+  new ResizeObserver(() => requestAnimationFrame(show)).observe(element);
+  new MutationObserver(show).observe(document.body, { attributes: true });
 }

@@ -1,0 +1,220 @@
+import copy
+import html
+import json
+import os
+import pickle
+import re
+import struct
+import subprocess
+import sys
+import time
+
+import nbformat
+import numpy as np
+import plotly.graph_objects as go
+import plotly.io as pio
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from IPython.core.formatters import DisplayFormatter
+
+import sortinterp as si
+from sortinterp.views.core import theme
+from sortinterp.views.core.figures import PLOTLY_MIME_TYPE, add_line, new_figure, new_panels
+from sortinterp.views.core.fitting import fitted, wrapped
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.pages import Page
+from tests.browser import DESKTOP, LOCAL_SERVER, PHONE, chromium_path
+
+AGENT = si.reference_agent(4)
+
+
+def crowded_figure():
+    """Long words everywhere, five panels, close ticks and a long legend."""
+    words, widths = "a rather long name for one small part of a figure", [2, 4, 6, 8, 10, 12, 16, 24, 32, 64, 96, 128]
+    figure, places = new_panels(words, [words[:26]] * 5, words[:26], words[:26], subtitle=words * 3, share_y=True)
+    for index in range(10):
+        add_line(figure, widths, np.sqrt(widths) * index, f"{index} {words}", **places[index % 5])
+    return figure.update_xaxes(type="log", tickvals=widths).update_layout(height=900)
+
+
+def crowded_heatmap():
+    labels = [f"label number {number}" for number in range(12)]
+    return heatmap("Cells", [Grid(np.eye(12), labels, labels, "x", "y", "panel")] * 2, "measure")
+
+
+def test_figures_are_plotlys_own_and_leave_its_defaults_alone():
+    defaults = pio.templates.default, pio.renderers.default, list(pio.templates)
+    figure = si.views.attention_matrix(AGENT)
+    assert isinstance(figure, go.Figure)
+    assert (pio.templates.default, pio.renderers.default, list(pio.templates)) == defaults
+    for twin in (copy.deepcopy(figure), pickle.loads(pickle.dumps(figure))):
+        assert "<title>Changed</title>" in twin.update_layout(title="Changed").html()
+    assert "Changed" not in figure.layout.title.text
+
+
+@given(st.text(alphabet="<>&%{}$;#ablt/ 37"))
+def test_escaped_text_holds_no_markup_and_reads_back(words):
+    escaped = theme.text(words)
+    assert not set(escaped) & set("<>%$")
+    assert html.unescape(escaped) == words
+
+
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [([-1, 3], (-3, 3)), ([-5, np.nan], (-5, 5)), ([0.5, 2], (0, 2)), ([-1e-12, 2], (0, 2)), ([0, 0], (0, 1))],
+)
+def test_a_scale_with_negative_values_is_centred_on_zero(values, limits):
+    scale = heatmap("title", Grid([values], "ab", "r", "x", "y"), "measure").layout.coloraxis
+    assert (scale.cmin, scale.cmax) == limits
+
+
+def test_a_band_leaves_a_hole_where_there_is_no_interval():
+    figure = new_figure("title")
+    add_line(figure, [1, 2, 3, 4], [2, 2, 2, 2], "line", low=[1, 0, np.nan, 1], high=[3, 4, np.nan, 5])
+    bands = [(list(trace.x), list(trace.y)) for trace in figure.data if trace.fill]
+    assert bands == [([1, 2, 2, 1], [3, 4, 0, 1]), ([4, 4], [5, 1])]
+
+
+@given(st.text(alphabet="<>&%ab ", max_size=60), st.integers(20, 200))
+def test_wrapping_keeps_the_text_and_breaks_no_entity(words, room):
+    lines = [html.unescape(line) for line in wrapped(theme.text(words), room, 10).split("<br>")]
+    assert "".join(lines).replace(" ", "") == words.replace(" ", "")
+    assert max(map(len, lines)) <= max(4, room // 6 + 1)
+
+
+def test_a_narrow_figure_has_its_panels_in_one_column_in_order():
+    figure = crowded_figure()
+    before = figure.to_json()
+    layout = fitted(figure, 340).layout
+    axes = [(layout[f"xaxis{number}"], layout[f"yaxis{number}"]) for number in ("", 2, 3, 4, 5)]
+    assert all(x["domain"] == pytest.approx([0, 1]) and y["showticklabels"] and y["title"]["text"] for x, y in axes)
+    edges = [edge for _, y in axes for edge in y["domain"][::-1]]
+    assert edges == sorted(edges, reverse=True)
+    assert figure.to_json() == before
+    assert fitted(pickle.loads(pickle.dumps(figure)), 340).layout["height"] == layout["height"]
+
+
+def test_on_a_phone_figures_fit_and_a_swipe_scrolls(browser, tmp_path):
+    report = Page("Crowded").view(crowded_heatmap()).view(crowded_figure())
+    with browser.open(report.save(tmp_path / "crowded.html"), **PHONE) as visit:
+        assert visit.layout_faults() == []
+        plot = visit.page.locator(".js-plotly-plot").last
+        before = plot.evaluate("(plot) => [plot.layout.xaxis.range, plot.layout.yaxis.range]")
+        assert visit.swipe_up(plot.locator(".nsewdrag").first) > 50
+        assert plot.evaluate("(plot) => [plot.layout.xaxis.range, plot.layout.yaxis.range]") == before
+
+        visit.page.set_viewport_size({"width": 760, "height": 800})
+        visit.page.wait_for_function("(plot) => plot.layout.width > 700", arg=plot.element_handle())
+        assert visit.layout_faults() == []
+
+
+def test_the_harness_notices_labels_that_are_cut_or_overlap(browser, tmp_path):
+    figure = new_figure("far too long " * 30).add_scatter(x=[0, 1], y=[0, 1])
+    figure.update_xaxes(tickvals=[0.5, 0.501], ticktext=["one", "other"], tickangle=0)
+    with browser.open(figure.save(tmp_path / "bad.html"), **DESKTOP) as visit:
+        cut, overlap = sorted(visit.layout_faults(), reverse=True, key=len)
+    assert cut.endswith("is cut")
+    assert overlap.endswith("other is on one")
+
+
+def luminance(colour):
+    channels = np.array(list(bytes.fromhex(colour[1:]))) / 255
+    linear = np.where(channels <= 0.04045, channels / 12.92, ((channels + 0.055) / 1.055) ** 2.4)
+    return linear @ [
+        0.2126,
+        0.7152,
+        0.0722,
+    ]
+
+
+@pytest.mark.parametrize("values", [[0, 1], [-1, 1]])
+def test_text_on_a_heatmap_has_a_contrast_of_5_to_1_with_every_cell(values):
+    figure = heatmap("title", Grid([values], "ab", "r", "x", "y"), "measure")
+    assert figure.data[0].textfont.color == "black"
+    assert min((luminance(colour) + 0.05) / 0.05 for _, colour in figure.layout.coloraxis.colorscale) >= 5
+
+
+def test_a_pdf_has_the_size_asked_for(tmp_path):
+    chromium_path()
+    content = si.views.attention_matrix(AGENT).save(tmp_path / "new" / "matrix.PDF", width=3.25, height=4).read_bytes()
+    (box,) = re.findall(rb"/MediaBox \[0 0 ([\d.]+) ([\d.]+)\]", content)
+    np.testing.assert_allclose(np.array(box, float) / 72, [3.25, 4], atol=0.02)
+
+
+@pytest.mark.slow
+def test_a_png_has_300_dots_an_inch_and_an_svg_has_8_point_ticks(tmp_path):
+    chromium_path()
+    figure = si.views.last_row(AGENT, [3, 1, 2, 4])
+    assert struct.unpack(">I", figure.save(tmp_path / "row.png").read_bytes()[16:20]) == (6.5 * 300,)
+    source = figure.save(tmp_path / "row.svg", width=3.25).read_text()
+    width, units = (float(re.search(pattern, source)[1]) for pattern in (r'width="([\d.]+)"', r'viewBox="0 0 (\d+)'))
+    tick = float(re.search(r'class="xtick".*?font-size: (\d+)px', source)[1])
+    assert (width / 96, tick * width / units * 72 / 96) == pytest.approx((3.25, 8), abs=0.02)
+
+
+def test_an_image_that_cannot_be_made_says_why_and_leaves_no_file(tmp_path, monkeypatch):
+    figure, path = new_figure("title").add_scatter(x=[1], y=[1]), tmp_path / "figure.pdf"
+    with pytest.raises(ValueError, match="width, in inches, must be"):
+        figure.save(path, width=800)
+    with pytest.raises(ValueError, match="no room at that height"):
+        figure.save(path, height=1)
+    with pytest.raises(ValueError, match="a page fits its window"):
+        figure.save(tmp_path / "figure.html", width=4)
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "no browser"))
+    with pytest.raises(RuntimeError, match="needs Chrome or Chromium"):
+        figure.save(path)
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .*sortinterp\[images\]"):
+        figure.save(path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_figure_in_a_notebook_is_only_its_data_unless_another_renderer_is_chosen(monkeypatch):
+    figure = si.views.attention_matrix(AGENT)
+    monkeypatch.setattr(pio.renderers, "default", "plotly_mimetype+notebook")  # Plotly's choice in Jupyter
+    bundle, _ = DisplayFormatter().format(figure)
+    assert set(bundle) == {"text/plain", PLOTLY_MIME_TYPE}
+    assert len(json.dumps(bundle)) < 10_000
+    monkeypatch.setattr(pio.renderers, "default", "colab")
+    assert set(DisplayFormatter().format(figure)[0]) == {"text/plain", "text/html"}
+
+
+@pytest.mark.slow
+def test_a_notebook_of_twenty_figures_is_light_and_draws_in_jupyterlab_offline(browser, tmp_path):
+    calls = ["attention_matrix(agent)", "last_row(agent, [3, 1, 2, 6, 5, 4])", "attention_by_token(agent)"]
+    calls += ["embeddings(agent)", "training_curve(agent)"]
+    sources = ['import sortinterp as si; agent = si.load("agent-wide")', *(f"si.views.{call}" for call in calls * 4)]
+    sources += ["si.views.episode(agent, [3, 1, 2, 6, 5, 4])", "si.views.explorer(agent)"]
+    path = tmp_path / "twenty.ipynb"
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=kernel), path)
+
+    folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "DATA", "RUNTIME")}
+    settings = tmp_path / "CONFIG/lab/user-settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings"
+    settings.parent.mkdir(parents=True)
+    settings.write_text('{"windowingMode": "none"}')  # draw the cells below the screen too
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    command += ["--expose-app-in-browser", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not list(tmp_path.glob("RUNTIME/jpserver-*-open.html")):
+                assert server.poll() is None
+                time.sleep(0.2)
+            running = json.loads(next(tmp_path.glob("RUNTIME/jpserver-*.json")).read_text())
+            address = f"{LOCAL_SERVER}{running['port']}/lab/tree/{path.name}?token={running['token']}"
+            with browser.open(address, check=False, **DESKTOP) as visit:
+                page = visit.page
+                page.get_by_text("| Idle").wait_for(state="attached")
+                page.evaluate("() => jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
+                page.locator(".jp-OutputArea .js-plotly-plot:has(.gtitle)").nth(19).wait_for(state="attached")
+                assert visit.wait_for_views() == 2
+                page.evaluate("() => jupyterapp.commands.execute('docmanager:save').then(() => null)")
+                assert visit.outside_requests == []
+        finally:
+            server.terminate()
+    outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.outputs]
+    figures = [output for output in outputs if PLOTLY_MIME_TYPE in output.get("data", {})]
+    assert len(figures) == 20
+    assert len(json.dumps(figures, indent=1)) < 2_000_000
