@@ -26,7 +26,7 @@ PLOTLY_MIME_TYPE = "application/vnd.plotly.v1+json"
 
 _SUBTITLE_WIDTH = 92  # characters that fit a figure in a notebook
 _NARROW_WIDTHS, _FULL_WIDTH = (280, 340, 480, 680), 900  # a page holds an arrangement for each, in pixels
-_PIXELS_PER_INCH = 108  # so that ticks print at 8 points
+_PIXELS_PER_INCH = 108  # so that ticks print at about 8 points
 _PNG_DOTS_PER_INCH, _CSS_PIXELS_PER_INCH = 300, 96
 
 
@@ -42,7 +42,7 @@ class Figure(go.Figure, View):
     def save(self, path: PathLike, *, width: float | None = None, height: float | None = None) -> Path:
         """Write a page that needs no network or, if the name ends in `.pdf`, `.svg` or `.png`, an image.
 
-        An image is laid out for its width, so that its ticks print at 8 points. It needs Kaleido, which is the extra
+        An image is laid out for its width, with ticks at about 8 points. It needs Kaleido, which is the extra
         `images`, and Chrome or Chromium.
 
         Args:

@@ -152,7 +152,7 @@ def _fit_title(layout: Settings, width: float) -> float:
     subtitle["text"] = subtitle.get("text", "").replace("<br>", " ")
     title["font"] = {"size": _TITLE_FONT} | title.get("font", {})
     room = _wrap(title, width - 24, title["font"]["size"]) + _wrap(subtitle, width - 24, _SUBTITLE_FONT)
-    return room + 26 if room else 2
+    return room + 32 if room else 2
 
 
 def _fit_legend(figure: go.Figure, changes: list[Settings], width: float) -> float:
@@ -198,10 +198,10 @@ def _fit_x_axis(panel: _Panel, across: float) -> float:
     font, labels = _ticks(panel, "x")
     depth = _LINE * font
     if labels:
-        places = _tick_places(axis) * across
+        places, gap = _tick_places(axis) * across, 7 if axis.get("type") == "log" else 3
         widths, heights = np.array([_size(each, font) for each in labels]).T
-        is_turned = not _clear(places, widths + 3).all() and axis.get("type") != "log"
-        kept = _clear(places, heights - 1 if is_turned else widths + 3)
+        is_turned = not _clear(places, widths + gap).all() and axis.get("type") != "log"
+        kept = _clear(places, heights - 1 if is_turned else widths + gap)
         axis["ticktext"] = [each if keep else "" for each, keep in zip(labels, kept, strict=True)]
         axis["tickangle"], depth = (-90, widths.max()) if is_turned else (0, heights.max())
     else:
