@@ -221,7 +221,8 @@ def _ticks(panel: _Panel, letter: str) -> tuple[float, list[str]]:
         axis["tickvals"] = _listed(axis["tickvals"])
     elif axis.get("type") == "category":
         values = (value for trace in panel.traces.values() for value in _listed(trace[letter]))
-        axis["tickvals"] = list(dict.fromkeys(value for value in values if value is not None))
+        ordered = dict.fromkeys([*_listed(axis.get("categoryarray")), *values])
+        axis["tickvals"] = [each for each in ordered if each is not None]
     labels = axis.get("ticktext", axis.get("tickvals", []))
     return font, [f"{each:g}" if isinstance(each, float) else str(each) for each in labels]
 

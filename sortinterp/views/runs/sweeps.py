@@ -58,10 +58,10 @@ def listed(values: pd.Series) -> str:
     return ", ".join(labels) if len(labels) <= _MOST_LINES else f"{len(labels):,} values"
 
 
-def _on_axis(values: Any) -> Any:
-    """Numbers as they are, and anything else as labels that Plotly shows as plain text."""
+def _on_axis(values: Any, show: Any = str) -> Any:
+    """Numbers as they are, and anything else as labels. `show` is `theme.text` where `add_line` does not escape."""
     values = pd.Series(values)
-    return values if values.dtype.kind in "iuf" else [theme.text(compact(value)) for value in values]
+    return values if values.dtype.kind in "iuf" else [show(compact(value)) for value in values]
 
 
 def add_means(
@@ -82,7 +82,8 @@ def add_means(
     add_line(figure, _on_axis(points[x]), points.value, name, low=points.low, high=points.high, notes=notes, **style)
     if counts:
         font = {"size": 10, "color": style.get("colour", theme.BLUE)}
-        labels = go.Scatter(x=_on_axis(points[x]), y=points.high.fillna(points.value), text=points["count"].astype(str))
+        heights = points.high.fillna(points.value)
+        labels = go.Scatter(x=_on_axis(points[x], theme.text), y=heights, text=points["count"].astype(str))
         labels.update(mode="text", textposition="top center", textfont=font, cliponaxis=False)
         labels.update(hoverinfo="skip", showlegend=False, legendgroup=theme.text(name))
         figure.add_trace(labels, row=style.get("row"), col=style.get("col"))
@@ -99,7 +100,7 @@ def grid_axis(figure: Figure, values: pd.Series, *, log: bool = True) -> None:
     """Put a tick at each value of the setting, on a log scale where one is asked for and fits."""
     ticks = pd.Series(values.groupby(values).size().index)
     if ticks.dtype.kind not in "iuf":
-        figure.update_xaxes(type="category", categoryorder="array", categoryarray=_on_axis(ticks))
+        figure.update_xaxes(type="category", categoryorder="array", categoryarray=_on_axis(ticks, theme.text))
         return
     figure.update_xaxes(type="log" if log and ticks.min() > 0 else "linear")
     if len(ticks) <= 14:
