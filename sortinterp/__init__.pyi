@@ -1,5 +1,6 @@
 from . import rasp as rasp
 from . import views as views
+from .explanations.explain import explain as explain
 from .models.agent import Agent as Agent
 from .models.configs import agent_config as agent_config
 from .models.reference import reference_agent as reference_agent
@@ -14,6 +15,7 @@ from .probes.activations.spread import attention_entropy as attention_entropy
 from .probes.activations.spread import residual_sparsity as residual_sparsity
 from .probes.agents.causal import causal_tests as causal_tests
 from .probes.agents.failures import failures as failures
+from .probes.agents.votes import votes as votes
 from .probes.comparison import compare as compare
 from .probes.evaluation import evaluate as evaluate
 from .probes.evaluation import evaluate_inputs as evaluate_inputs

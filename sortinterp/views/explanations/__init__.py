@@ -1,0 +1,1 @@
+"""Views of explanations: votes, the ladder of descriptions, and circuits."""

@@ -1,0 +1,131 @@
+"""An explanation as a figure and as a page, and an agent's table of votes."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from sortinterp import checks
+from sortinterp.explanations.explanation import Explanation
+from sortinterp.models.agent import Agent, as_agent
+from sortinterp.probes.agents import votes as voting
+from sortinterp.views.core import theme
+from sortinterp.views.core.figures import Figure, new_figure
+from sortinterp.views.core.heatmaps import Grid, heatmap
+from sortinterp.views.core.pages import Page
+from sortinterp.views.core.theme import text
+
+_MOST_PANELS = 36
+_SHOWN_FAILURES = 10
+
+
+def votes(agent: Any, last: int = 0) -> Figure:
+    """An agent's votes on inputs that end in the token `last`: a panel for each move, by token and position.
+
+    Each cell is a vote less its mean over the moves, which changes no choice. Adding up an input's cells in each panel,
+    the greatest sum is the agent's move.
+
+    Example:
+        >>> figure = si.views.votes(si.load("agent-unordered"), last=2)
+    """
+    agent = as_agent(agent)
+    task, found = agent.task, voting.votes(agent)
+    last = checks.whole("last", last, 0, task.n_tokens - 1)
+    if task.n_actions > _MOST_PANELS:
+        raise ValueError(
+            f"this agent has {task.n_actions} moves, and the limit for a panel each is {_MOST_PANELS}. "
+            "sortinterp.votes(agent).to_frame() holds every vote."
+        )
+    table = found.table[last] - found.table[last].mean(axis=-1, keepdims=True)
+    is_last_token, is_last_position = np.arange(task.n_tokens) == last, np.arange(task.length) == task.length - 1
+    cannot_occur = is_last_token[:, None] != is_last_position if agent.adapter.distinct else ~is_last_token[:, None] & is_last_position
+    table[cannot_occur] = np.nan
+    table /= np.nanmax(np.abs(table)) or 1
+    tokens, positions = range(task.n_tokens), range(task.length)
+    grids = [
+        Grid(table[..., action], positions, tokens, "position", "token", f"Move {name}".replace("Move move", "Move"))
+        for action, name in enumerate(task.move_names)
+    ]
+    order = "" if found.order is None else f"vote_order is {found.order:.2f}; untrained, {found.order_null:.2f}."
+    title = f"Votes for each move, when the last token is {last}"
+    return heatmap(title, grids, "vote, as a share of the largest", subtitle=order, diverging=True)
+
+
+def ladder(explanation: Explanation) -> Figure:
+    """Each description's agreement with the model, simplest first, beside its null.
+
+    Example:
+        >>> figure = si.views.ladder(si.explain(si.reference_agent(length=5)))
+    """
+    table = _checked(explanation).ladder
+    places, names = list(range(len(table))), [text(name) for name in table.name]
+    subtitle = f"On {len(explanation.inputs):,} held-out inputs. The simplest description is on top."
+    figure = new_figure("Agreement with the model", "same output as the model", subtitle=subtitle)
+    colours = [theme.BLUE if name == explanation.best else theme.faded(theme.BLUE, 0.45) for name in table.name]
+    hover = {"hovertext": names, "hovertemplate": "%{hovertext}: %{x:.1%}<extra></extra>", "y": places}
+    figure.add_trace(go.Bar(x=table.agreement, orientation="h", marker_color=colours, showlegend=False, **hover))
+    marker = {"symbol": "line-ns-open", "size": 16, "color": theme.ORANGE, "line": {"width": 3}}
+    figure.add_trace(go.Scatter(x=table.agreement_null, mode="markers", marker=marker, name="null", **hover))
+    figure.update_xaxes(range=[0, 1.02], tickformat=".0%", showgrid=True)
+    figure.update_yaxes(tickvals=places, ticktext=names, autorange="reversed", showgrid=False, automargin=True)
+    return figure.update_layout(height=170 + 26 * len(table), showlegend=True)
+
+
+class ExplanationPage(Page):
+    """A page that shows in a notebook as the explanation itself does."""
+
+    def __init__(self, found: Explanation, title: str) -> None:
+        super().__init__(title, found.headline)
+        self._repr_html_ = found._repr_html_
+
+
+def explanation(explanation: Explanation, title: str = "What this model does") -> ExplanationPage:
+    """The whole of an explanation as one offline page, to `save`: its answer, ladder, program and failures.
+
+    Example:
+        >>> si.views.explanation(si.explain(si.reference_agent(length=5))).save("explanation.html").name
+        'explanation.html'
+    """
+    found = _checked(explanation)
+    page = ExplanationPage(found, title).paragraph(" ".join(found.sentences))
+    is_agent = isinstance(found.model, Agent)
+    null = "a move drawn at random from the correct ones" if is_agent else "the same test on an untrained model"
+    terms = f"Agreement is the share of held-out inputs on which the two give the same output. Its null is that of {null}."
+    page.view(ladder(found), terms if is_agent else "")
+    if found.nearest in found.sources:
+        page.section("The program" if found.nearest == found.best else "The nearest short program")
+        page.code(found.source(found.nearest))
+    page.section("Every description")
+    shares = {name: ".1%" for name in found.ladder if name.startswith(("agreement", "accuracy"))}
+    page.table(found.ladder, "Numbers are those fitted to the model. Accuracy is the description's own, on the task.", formats=shares)
+    if found.failures is not None and len(found.failures):
+        caption = f"{min(len(found.failures), _SHOWN_FAILURES)} of the {len(found.failures):,} inputs on which they differ."
+        page.section("Where it fails").table(_readable_failures(found).head(_SHOWN_FAILURES), caption)
+    if is_agent and not voting.votes_obstacle(found.model) and found.model.task.n_actions <= _MOST_PANELS:
+        page.section("The votes")
+        caption = "The agent exactly: each item votes by its token and its position, and the greatest sum is the move."
+        page.view(votes(found.model), f"{caption} vote_order is the share of token pairs that the votes rank in order.")
+    return page
+
+
+def _readable_failures(found: Explanation) -> pd.DataFrame:
+    table = pd.DataFrame(found.failures)
+    if not isinstance(found.model, Agent):
+        return table
+    names = np.array(found.model.task.move_names)
+    return pd.DataFrame(
+        {
+            "Input": [" ".join(map(str, sequence)) for sequence in table.sequence],
+            "The agent's move": names[table.action],
+            "The program's": names[table.described_action],
+            "Its place among the agent's choices": table.described_rank.to_numpy(),
+            "Both are correct": (table.correct & table.described_correct).to_numpy(),
+        }
+    )
+
+
+def _checked(explanation: Any) -> Explanation:
+    if not isinstance(explanation, Explanation):
+        raise TypeError(f"expected the result of sortinterp.explain(model), but got {type(explanation).__name__}.")
+    return explanation

@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from transformer_lens import HookedTransformer
+
+import sortinterp as si
+from tests.helpers import random_agent
+from tests.sizes import sized
+
+ORDERS = {
+    "first": lambda left, right: -np.arange(left.shape[1]) + 0 * left,
+    "last": lambda left, right: np.arange(left.shape[1]) + 0 * left,
+    "greatest left item": lambda left, right: left,
+    "least left item": lambda left, right: -left,
+    "greatest right item": lambda left, right: right,
+    "least right item": lambda left, right: -right,
+    "greatest difference": lambda left, right: left - right,
+    "least difference": lambda left, right: right - left,
+}
+ROTATE = [[1, 0, 2, 3, 4], [1, 2, 3, 4, 0], [4, 0, 1, 2, 3]]
+
+
+def rule(name, task):
+    left, right = task.swaps.T
+    return lambda x: np.where(task.correct(x), ORDERS[name](x[:, left], x[:, right]), -99)
+
+
+@pytest.mark.parametrize("moves", ["adjacent", "any"])
+@pytest.mark.parametrize("name", ORDERS)
+def test_a_named_rule_is_explained_as_itself(name, moves):
+    task = si.SwapTask(5, moves)
+    found = si.explain(si.Agent.from_policy(rule(name, task), task=task))
+    assert (found.best, found.ladder.agreement[0], len(found.failures)) == (name, 1, 0)
+    assert "votes" not in found.sources
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sized(list(ORDERS), ["least difference"]))
+def test_a_transformer_that_imitates_a_named_rule_is_explained_by_it(name):
+    task, inputs = si.SwapTask(5), si.permutations(5)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = HookedTransformer(si.agent_config(5, 32, n_layers=2, n_heads=2, d_head=16))
+    tokens, moves = torch.tensor(inputs), torch.tensor(rule(name, task)(inputs).argmax(axis=1))
+    optimiser = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(300):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(tokens)[:, -1], moves).backward()
+        optimiser.step()
+    assert si.explain(model).best == name
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_untrained_agent_gets_no_short_description(seed):
+    found = si.explain(si.train_agent(si.agent_config(6, 32), steps=0, seed=seed))
+    assert found.best == "votes"
+    assert "No short description" in repr(found)
+
+
+def test_a_random_table_of_correct_moves_gets_no_description_and_agrees_as_the_null_says():
+    task, generator = si.SwapTask(7), np.random.default_rng(0)
+    inputs = si.permutations(7)
+    table = dict(zip(map(bytes, inputs), generator.random((len(inputs), 6)) + task.correct(inputs), strict=True))
+    found = si.explain(si.Agent.from_policy(lambda x: [table[bytes(row)] for row in x], task=task))
+    assert found.best is None
+    rules = found.ladder[found.ladder.numbers == 0]
+    np.testing.assert_allclose(rules.agreement, rules.agreement_null, atol=0.04)
+    with pytest.raises(ValueError, match="no description fits"):
+        found.source()
+    assert len(found.failures) == round((1 - found.ladder.agreement.max()) * len(found.inputs))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"moves": "any"}, {"moves": "prefix"}, {"moves": ROTATE}, {"noise": 0.1}, {"moves": "any", "hidden": 0.2}],
+    ids=str,
+)
+def test_agreement_is_what_each_source_gives_in_a_fresh_interpreter(fields):
+    task = si.SwapTask(5, **fields)
+    agent = random_agent(5, scale=3, task=task, d_vocab=task.n_tokens, d_vocab_out=task.n_actions)
+    found = si.explain(agent)
+    runner = """
+import json, sys
+sources, inputs = json.load(sys.stdin)
+spaces = [{} for _ in sources]
+print(json.dumps([exec(source, space) or list(map(space["run"], inputs)) for source, space in zip(sources, spaces)]))
+"""
+    sources = [found.source(name) for name in found.ladder.name]
+    assert not any("import" in source for source in sources)
+    given = json.dumps([sources, found.inputs.tolist()])
+    moves = json.loads(subprocess.check_output([sys.executable, "-I", "-S", "-c", runner], input=given, text=True))
+    with torch.no_grad():
+        own = agent.model.double()(torch.tensor(found.inputs))[:, -1].argmax(dim=1).numpy()
+    assert found.ladder.agreement.tolist() == (np.array(moves) == own).mean(axis=1).tolist()
+    assert (found.ladder.name.iloc[-1], found.ladder.agreement.iloc[-1]) == ("votes", 1)
+    if not task.is_noisy:
+        accuracy = task.correct(found.inputs)[np.arange(len(own)), np.array(moves)].mean(axis=1)
+        assert found.ladder.accuracy.tolist() == accuracy.tolist()
+        assert (accuracy[found.ladder.numbers == 0] == 1).all()
+
+
+def test_a_linear_policy_is_recovered_where_no_named_rule_fits():
+    key, weights, bias = np.arange(7) ** 1.5, np.array([1, 3, 0.3, 2, 0.2, 1]), np.array([1, 0, 0.5, -1, 0.3, 0])
+    agent = si.Agent.from_policy(lambda x: -np.diff(key[x]) * weights + bias, task=si.SwapTask(7))
+    found = si.explain(agent, agreement=0.98)
+    assert found.best == "local"
+    space = {}
+    exec(found.source(), space)
+    np.testing.assert_allclose(space["KEY"], key / key[-1] * 6, atol=0.1)
+
+
+def test_the_shortest_tasks_and_deep_agents_are_explained():
+    assert si.explain(si.reference_agent(2)).best == "first"
+    assert si.explain(si.reference_agent(3)).ladder.agreement.max() == 1
+    assert si.explain(random_agent(n_layers=2)).best is None
+
+
+def test_the_page_holds_the_answer_and_the_program_as_text():
+    found = si.explain(si.load("agent-typical"))
+    page = si.views.explanation(found, "<b>mine</b>").html()
+    assert "&lt;b&gt;mine" in page
+    assert all(words in page for words in ("def run(sequence)", "Where it fails", "held-out inputs", "The votes"))
+    assert si.views.ladder(found).data[0].x.tolist() == found.ladder.agreement.tolist()

@@ -1,0 +1,77 @@
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import sortinterp as si
+from tests.helpers import random_agent
+
+TASK = si.SwapTask(4)
+
+
+def test_a_rule_a_torch_module_and_a_stable_baselines_model_choose_as_they_do_alone():
+    from stable_baselines3 import DQN, PPO
+
+    inputs = si.permutations(4)
+    rule = si.Agent.from_policy(lambda x: x[:, :-1] - x[:, 1:], task=TASK)
+    assert (rule.act([10, 40, 20, 30]), rule.sort([4, 3, 2, 1]).sorted) == (1, True)
+    with torch.random.fork_rng():
+        module = torch.nn.Sequential(torch.nn.Embedding(4, 5), torch.nn.Flatten(), torch.nn.Linear(20, 3))
+        learners = [each("MlpPolicy", gymnasium.make("sortinterp/AdjacentSwap-v0", length=4)) for each in (PPO, DQN)]
+    assert si.Agent.from_policy(module, task=TASK).act(inputs).tolist() == module(torch.tensor(inputs)).argmax(1).tolist()
+    for learner in learners:
+        for policy in (learner, learner.policy):
+            chosen = si.Agent.from_policy(policy, task=TASK).act(inputs)
+            np.testing.assert_array_equal(chosen, learner.predict(inputs, deterministic=True)[0])
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (lambda x: x.argmax(axis=1), r"np.eye\(3\)\[actions\]"),
+        (lambda x: x, r"shape \(64, 3\), but it returned the shape \(64, 4\)"),
+        (lambda x: np.full((len(x), 3), np.nan), "NaN"),
+        (lambda x: np.random.default_rng(0).random((len(x), 3)), "chose differently"),
+    ],
+)
+def test_a_policy_that_does_not_fit_is_refused_at_once(policy, message):
+    with pytest.raises(ValueError, match=message):
+        si.Agent.from_policy(policy, task=TASK)
+
+
+def test_what_needs_activations_says_so(tmp_path):
+    agent = si.Agent.from_policy(lambda x: x[:, :-1] > x[:, 1:], task=TASK)
+    for call in (lambda: agent.model, lambda: agent.save(tmp_path / "a"), lambda: si.capture(agent, [1, 0, 2, 3])):
+        with pytest.raises(ValueError, match="from_policy has only its choices"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [(si.SwapTask(5), "reads 4 items"), (si.SwapTask(4, "any"), "3 actions"), (si.SwapTask(4, hidden=0.1), "blank")],
+)
+def test_a_task_that_does_not_fit_the_agent_is_refused_with_the_cause(task, cause):
+    with pytest.raises(ValueError, match=cause):
+        si.Agent.from_model(random_agent(4), task=task)
+
+
+def test_a_noisy_agent_reads_observations_as_they_stand_and_ranks_other_numbers():
+    seen = []
+    agent = si.Agent.from_policy(lambda x: seen.append(x.tolist()) or x[:, :3], task=si.SwapTask(4, hidden=0.1))
+    for given, read in [([0, 4, 3, 2], None), ([0, None, 3, 3], [0, 4, 3, 3]), ([10, 40, 30, 5], [1, 3, 2, 0])]:
+        agent.act(given)
+        assert seen[-1] == [read or given]
+    with pytest.warns(UserWarning, match="4 is read as the blank"):
+        agent.act([1, 4, 3, 2])
+    with pytest.raises(ValueError, match="30 is none of them"):
+        agent.act([1, 1, 30, 2])
+
+
+def test_a_noisy_episode_acts_on_what_it_sees_and_moves_the_true_state():
+    task = si.SwapTask(5, noise=0.3)
+    agent = si.Agent.from_policy(lambda x: x[:, :-1] - x[:, 1:], task=task)
+    episode = agent.sort([50, 40, 30, 20, 10], seed=1)
+    assert episode.sorted
+    assert episode == agent.sort([50, 40, 30, 20, 10], seed=1) != agent.sort([50, 40, 30, 20, 10], seed=2)
+    assert agent.act(episode.observations).tolist() == episode.actions
+    assert task.apply(np.array(episode.states[:-1]), np.array(episode.actions)).tolist() == episode.states[1:]
