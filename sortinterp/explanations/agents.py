@@ -22,6 +22,7 @@ _DRAWS = 15_000
 _DRAWN_SCORES = 2**19  # inputs times actions
 _MOST_HELD_OUT = 2000
 _FITTED_RUNGS = 4
+_LEAST_FAILURES = 5  # before it is said where they gather
 _LEAST_GROUP = 20  # inputs in a group whose rate of failure is quoted
 
 
@@ -76,9 +77,7 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
         headline = f"No short description fits; the nearest is {nearest!r} ({share} agreement)"
         sentences = [f"No short description fits this agent: {cause}.", f"The nearest is that {words}.", measured]
     sentences += _where_it_fails(agent, held_out, failures)
-    sentences.append(
-        f"The agent's own move is correct on {_percent(accuracy)} of them; a random one, {_percent(null)}."
-    )
+    sentences.append(f"The agent's own accuracy is {_percent(accuracy)}, and a random move's {_percent(null)}.")
     if exact and not fitting_names:
         sentences.append(f"Its votes are exact: {exact[0].words}.")
     if not named:
@@ -86,7 +85,7 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
 
     best = fitting_names[0] if fitting_names else VOTES if exact else None
     sources = {name: descriptions[name].source for name in ladder.name}
-    return Explanation(tuple(sentences), ladder, best, nearest, held_out.seen, sources, failures, headline)
+    return Explanation(tuple(sentences), ladder, best, nearest, held_out.seen, sources, failures, headline, agent)
 
 
 def _split(agent: Agent, generator: np.random.Generator) -> tuple[Sample, Sample]:
@@ -162,11 +161,11 @@ def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> lis
     if failures.empty:
         return []
     second, names, first = failures[failures.described_rank == 2], agent.task.move_names, failures.iloc[0]
-    how = f"Of the {len(failures):,} on which they differ, its move is the agent's second choice on {len(second):,}"
+    how = f"They differ on {len(failures):,}, and its move is the agent's second choice on {len(second):,} of those"
     if agent.has_network and len(second):
         how += f" (median probability {second.described_probability.median():.2f}, against"
         how += f" {second.probability.median():.2f} for the first)"
-    where = f"On {list(first.sequence)}, for one, the agent plays {names[first.action]} and the description"
+    where = f"For example, on {list(first.sequence)} the agent plays {names[first.action]} and the description"
     sentences = [f"{how}.", f"{where} {names[first.described_action]}."]
     inputs = pd.DataFrame(
         {
@@ -182,7 +181,7 @@ def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> lis
         for value, rows in differs.groupby(inputs[kind])
         if _LEAST_GROUP <= len(rows) < len(differs)
     ]
-    if groups:
+    if groups and len(failures) >= _LEAST_FAILURES:
         _, which, rows = max(groups, key=lambda group: group[0])
         sentences.insert(1, f"They differ most on inputs that {which}: {rows.sum():,} of {len(rows):,}.")
     return sentences

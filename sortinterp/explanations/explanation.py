@@ -28,6 +28,7 @@ class Explanation:
         inputs: The held-out inputs on which agreement was measured, as items from 0.
         failures: The inputs on which `nearest` and the model differ.
         headline: The answer in one line.
+        model: The model that is explained.
     """
 
     sentences: tuple[str, ...]
@@ -38,6 +39,7 @@ class Explanation:
     sources: Mapping[str, str]
     failures: pd.DataFrame | None
     headline: str
+    model: Any = None
 
     def source(self, name: str | None = None) -> str:
         """Python with no imports that defines `run(sequence)`, for items from 0; by default that of `best`."""
@@ -59,9 +61,7 @@ class Explanation:
         parts = [f"<p><b>{first}</b> {' '.join(rest)}</p>", f'<div style="overflow-x: auto">{table}</div>']
         if self.nearest in self.sources:
             code = f'<pre style="overflow-x: auto">{html.escape(self.source(self.nearest))}</pre>'
-            parts.append(
-                f"<details open><summary>{html.escape(str(self.nearest))}, in Python</summary>{code}</details>"
-            )
+            parts.append(f"<p>The description <i>{html.escape(str(self.nearest))}</i>, in Python:</p>{code}")
         return "\n".join(parts)
 
 

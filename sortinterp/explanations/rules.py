@@ -86,9 +86,7 @@ def named_rules(task: SwapTask) -> list[Description]:
 
 def weighted_rule(task: SwapTask, fit: Weighted) -> Description:
     left, right = _items(task)
-    words = (
-        "among the correct moves, it takes the best by a sum of scores for the left item, the right item and the move"
-    )
+    words = "among the correct moves, it takes the best by summed scores for the move and its two items"
     tables = {"LEFT_SCORE": fit.left, "RIGHT_SCORE": fit.right, "BIAS": fit.bias}
     key = f"key=lambda a: LEFT_SCORE[{left}] + RIGHT_SCORE[{right}] + BIAS[a], "
     return _among_correct(task, "weighted rule", _count(tables), words, tables, "max", key)

@@ -1,5 +1,8 @@
 from .core.figures import Figure as Figure
 from .core.view import View as View
+from .explanations.ladder import explanation as explanation
+from .explanations.ladder import ladder as ladder
+from .explanations.ladder import votes as votes
 from .models.activations import linear_probe as linear_probe
 from .models.activations import logit_attribution as logit_attribution
 from .models.activations import logit_lens as logit_lens

@@ -48,7 +48,7 @@ def test_such_a_model_is_not_scored_as_an_agent_even_with_an_agents_very_shape()
 )
 def test_a_shape_with_two_readings_draws_one_warning_at_the_users_line(fields, reading):
     with pytest.warns(UserWarning, match=f"{reading}.*Sorter.from_model") as caught:
-        si.evaluate(bare(attention_dir="bidirectional", **fields), list(range(10)) + [0] if fields["n_ctx"] > 5 else None)
+        si.evaluate(bare(attention_dir="bidirectional", **fields), [0] * 11 if fields["n_ctx"] > 5 else None)
     assert [each.filename for each in caught if "bare model" in str(each.message)] == [__file__]
 
 

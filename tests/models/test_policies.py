@@ -18,7 +18,9 @@ def test_a_rule_a_torch_module_and_a_stable_baselines_model_choose_as_they_do_al
     with torch.random.fork_rng():
         module = torch.nn.Sequential(torch.nn.Embedding(4, 5), torch.nn.Flatten(), torch.nn.Linear(20, 3))
         learners = [each("MlpPolicy", gymnasium.make("sortinterp/AdjacentSwap-v0", length=4)) for each in (PPO, DQN)]
-    assert si.Agent.from_policy(module, task=TASK).act(inputs).tolist() == module(torch.tensor(inputs)).argmax(1).tolist()
+    assert (
+        si.Agent.from_policy(module, task=TASK).act(inputs).tolist() == module(torch.tensor(inputs)).argmax(1).tolist()
+    )
     for learner in learners:
         for policy in (learner, learner.policy):
             chosen = si.Agent.from_policy(policy, task=TASK).act(inputs)

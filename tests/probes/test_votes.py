@@ -13,7 +13,7 @@ def own_choices(agent, tokens):
         return agent.model.double()(torch.tensor(tokens))[:, -1].argmax(dim=1).numpy()
 
 
-@pytest.mark.parametrize("scale", [1, 6])
+@pytest.mark.parametrize("scale", [1, 3])
 @pytest.mark.parametrize("length", range(2, 8))
 def test_the_votes_give_the_models_own_choice_on_every_input(length, scale):
     agent, inputs = random_agent(length, scale=scale), si.permutations(length)
@@ -54,7 +54,10 @@ def test_the_picture_adds_up_to_the_agents_choice():
     assert np.argmax(sums) == agent.act(sequence)
 
 
-@pytest.mark.parametrize(("fields", "cause"), [({"n_heads": 2}, "2 heads"), ({"n_layers": 2}, "2 layers")])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"n_heads": 2}, "2 heads"), ({"scale": 9}, "attention scores differ"), ({"n_layers": 2}, "2 layers")],
+)
 def test_an_agent_without_votes_is_refused_with_the_cause(fields, cause):
-    with pytest.raises(ValueError, match=f"no table of votes: it has {cause}"):
+    with pytest.raises(ValueError, match=f"no table of votes: .*{cause}"):
         si.votes(random_agent(**fields))

@@ -38,9 +38,10 @@ def votes(agent: Any, last: int = 0) -> Figure:
             "sortinterp.votes(agent).to_frame() holds every vote."
         )
     table = found.table[last] - found.table[last].mean(axis=-1, keepdims=True)
-    is_last_token, is_last_position = np.arange(task.n_tokens) == last, np.arange(task.length) == task.length - 1
-    cannot_occur = is_last_token[:, None] != is_last_position if agent.adapter.distinct else ~is_last_token[:, None] & is_last_position
-    table[cannot_occur] = np.nan
+    is_last_token = np.arange(task.n_tokens) == last
+    table[~is_last_token, -1] = np.nan  # cells that no such input holds
+    if agent.adapter.distinct:
+        table[last, :-1] = np.nan
     table /= np.nanmax(np.abs(table)) or 1
     tokens, positions = range(task.n_tokens), range(task.length)
     grids = [
@@ -90,17 +91,20 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
     found = _checked(explanation)
     page = ExplanationPage(found, title).paragraph(" ".join(found.sentences))
     is_agent = isinstance(found.model, Agent)
-    null = "a move drawn at random from the correct ones" if is_agent else "the same test on an untrained model"
-    terms = f"Agreement is the share of held-out inputs on which the two give the same output. Its null is that of {null}."
-    page.view(ladder(found), terms if is_agent else "")
+    terms = "Agreement is the share of held-out inputs on which a description gives the model's own output."
+    page.view(ladder(found), terms + " Its null is that of a random correct move." * is_agent)
     if found.nearest in found.sources:
         page.section("The program" if found.nearest == found.best else "The nearest short program")
         page.code(found.source(found.nearest))
     page.section("Every description")
     shares = {name: ".1%" for name in found.ladder if name.startswith(("agreement", "accuracy"))}
-    page.table(found.ladder, "Numbers are those fitted to the model. Accuracy is the description's own, on the task.", formats=shares)
+    page.table(
+        found.ladder,
+        "Numbers are those fitted to the model. Accuracy is the description's own, on the task.",
+        formats=shares,
+    )
     if found.failures is not None and len(found.failures):
-        caption = f"{min(len(found.failures), _SHOWN_FAILURES)} of the {len(found.failures):,} inputs on which they differ."
+        caption = f"The first of the {len(found.failures):,} inputs on which they differ."
         page.section("Where it fails").table(_readable_failures(found).head(_SHOWN_FAILURES), caption)
     if is_agent and not voting.votes_obstacle(found.model) and found.model.task.n_actions <= _MOST_PANELS:
         page.section("The votes")
