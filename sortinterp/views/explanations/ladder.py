@@ -77,7 +77,7 @@ class ExplanationPage(Page):
     """A page that shows in a notebook as the explanation itself does."""
 
     def __init__(self, found: Explanation, title: str) -> None:
-        super().__init__(title, found.headline)
+        super().__init__(title, "" if found.model is None else repr(found.model))
         self._repr_html_ = found._repr_html_
 
 
