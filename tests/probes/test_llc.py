@@ -10,6 +10,7 @@ import sortinterp as si
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
 from sortinterp.probes.llc.sampler import BATCHES, stream_seed, task_objective
 from tests.helpers import random_agent
+from tests.sizes import sized
 from tests.sorter_helpers import TINY, random_sorter, trained_sorter
 
 CLOSED_FORMS = {
@@ -35,7 +36,7 @@ def faults(llc):
     return [warning.split(":")[0] for warning in llc.warnings]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, sized(5, 2)))])
 @pytest.mark.parametrize("name", CLOSED_FORMS)
 def test_closed_forms(name, seed):
     size, loss, expected = CLOSED_FORMS[name]

@@ -10,6 +10,7 @@ from sortinterp import rasp
 from sortinterp.rasp import Aggregate, Comparison, Select, SelectorWidth, indices, tokens
 from sortinterp.rasp.compiled import Check
 from sortinterp.rasp.compiler import passes as compiler
+from tests.sizes import sized
 
 UP_TO = Select(indices, indices, Comparison.LEQ)
 TWO_BACK = Select(indices, indices, lambda key, query: key == query - 2)
@@ -67,7 +68,7 @@ def test_a_categorical_aggregate_over_different_values_is_refused():
         rasp.compile(Aggregate(UP_TO, tokens).named("blend"), "ab", 3)
 
 
-@pytest.mark.parametrize("max_length", [12, 33, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_length", [12, 33, pytest.param(sized(128, 48), marks=pytest.mark.slow)])
 def test_widths_and_running_counts_are_exact_at_every_length(max_length):
     count = SelectorWidth(UP_TO & Select(tokens, tokens, lambda key, _: key == "x"))
     total = through_transformer_lens(rasp.histogram(), "xy", max_length)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sortinterp import rasp
 from sortinterp.rasp.interpreter import walk
 from tests.rasp.oracle import meaning, random_program
+from tests.sizes import sized
 
 VOCAB, LENGTH = (0, 1, 3), 4
 INPUTS = [list(itertools.product(VOCAB, repeat=n)) for n in range(1, LENGTH + 1)]
@@ -52,7 +53,7 @@ def test_four_in_five_random_programs_compile_and_all_are_right():
 
 @pytest.mark.slow
 def test_many_random_programs():
-    assert survey(600).mean() >= 0.8
+    assert survey(sized(600, 100)).mean() >= 0.8
 
 
 @settings(max_examples=15)

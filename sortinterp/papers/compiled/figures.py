@@ -13,6 +13,7 @@ from sortinterp.views.core.theme import SHARE_RANGE
 from sortinterp.views.models.llc import MEASURE, add_unreliable
 from sortinterp.views.runs.sweeps import add_means
 
+RESIDUAL = {"residual_size": "Mean absolute value", "sparsity": "Hoyer sparsity"}
 _STEP_TICKS = [5, 15, 50, 150, 500, 1500]
 _OVER_SEEDS = "Mean over seeds, with its 95% interval."
 _STAGES = {"resid_pre": "embedding", "resid_mid": "attention {}", "resid_post": "MLP {}"}
@@ -38,6 +39,14 @@ def history_panels(history: pd.DataFrame, title: str, panels: Mapping[str, str],
         scale = {"type": "log", "dtick": 1} if column in ("loss", "residual_size") else {"range": SHARE_RANGE}
         figure.update_yaxes(**scale, **place)
     return figure.update_xaxes(type="log", tickvals=_STEP_TICKS)
+
+
+def residual_stream(history: pd.DataFrame, compiled_sparsity: float) -> Figure:
+    """The stream's size and sparsity over training, beside the compiled sort's sparsity."""
+    figure, steps = history_panels(history, "The residual stream", RESIDUAL, 2), history.step[history.step > 0]
+    style: dict[str, Any] = {"colour": theme.GREY, "dash": "dot", "markers": False, "row": 1, "col": 2}
+    add_line(figure, [steps.min(), steps.max()], [compiled_sparsity] * 2, "The compiled sort", **style)
+    return figure
 
 
 def llc_panels(llc: pd.DataFrame) -> Figure:

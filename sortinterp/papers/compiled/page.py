@@ -27,7 +27,7 @@ _TERMS = (
     "lens reads the output off the residual stream after each stage. Patching puts one activation from another "
     "input into a run, and the KL divergence says how far the output then moves."
 )
-_RESIDUAL = {"residual_size": "Mean absolute value", "sparsity": "Hoyer sparsity"}
+
 _FEW_SEEDS = (
     "With so few seeds a bootstrap interval is little more than their range, and is narrower than a true 95% "
     "interval. Read a difference that only just excludes zero as weak evidence."
@@ -50,7 +50,7 @@ _PAPER_OUTPUTS = {
 def page(done: Reproduction) -> Page:
     """The compiled-vs-trained study's report."""
     sorter, compiled = first_seed(done, 0)[0], compiled_sort()
-    figure = figures.history_panels(done.tables["history"], "The residual stream", _RESIDUAL, 2)
+    figure = figures.residual_stream(done.tables["history"], done.tables["compiled"].sparsity.mean())
     report = opening(done, _TITLE, _answer(done), figure).note(_FEW_SEEDS)
     add_claims(report, done, _TERMS)
     _training(report, done)
@@ -76,7 +76,7 @@ def _answer(done: Reproduction) -> list[str]:
     )
     if len(failing):
         strengths = " and ".join(map(strength, failing.index))
-        answer += f" At {strengths} they get at most {failing.sequence_accuracy.max():.0%} right."
+        answer += f" At {strengths} they get {failing.sequence_accuracy.mean():.0%} right."
     return [
         answer,
         f"This repeats “Interpreting Transformers on a Sorting Task” with {len(runs)} sorters: three-layer "
@@ -135,7 +135,7 @@ def _sparsity(report: Page, done: Reproduction) -> None:
         "A model without a norm can meet the penalty by shrinking its residual stream and growing the weights that "
         "read it. The figure at the top shows both size and sparsity."
     )
-    words = {"sequence_accuracy": "Right", "unique_accuracy": "Right, no repeats"} | _RESIDUAL
+    words = {"sequence_accuracy": "Right", "unique_accuracy": "Right, no repeats"} | figures.RESIDUAL
     shares = dict.fromkeys(["Right", "Right, no repeats"], ".2%")
     for step, suffix in {done.results.steps.max(): "", PAPER_STEP: f"_{PAPER_STEP}"}.items():
         means = (

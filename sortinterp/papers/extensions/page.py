@@ -36,12 +36,28 @@ _CAUSES = {
 _WIDTH_AXIS = "Width (d_model)"
 
 
+# The first question of each topic, as a statement, and the sentence that each answer makes of it.
+_STATEMENTS = {
+    "lengths": "attention is still ordered on longer sequences",
+    "imitation": "imitation gives the same circuit as reward",
+    "heads": "heads specialise",
+    "layers": "a second layer leaves the mechanism as it is",
+    "compression": "pruning and rounding the weights cost accuracy before order",
+    "width": "width helps at the paper's settings",
+}
+_SENTENCES = {
+    answers.YES: ("We find that {}.", ", and that "),
+    answers.PARTLY: ("It holds only in part that {}.", ", and that "),
+    answers.NO: ("By our measures, it does not hold that {}.", ", nor that "),
+    answers.UNCLEAR: ("This run cannot tell whether {}.", ", or whether "),
+}
 _TERMS = (
     "Accuracy is the share of inputs on which an agent swaps a pair that is out of order, and accurate means 99% or "
     "more. Up to length 9 the inputs are all the unsorted ones; beyond, they are 100,000 uniform samples, which cannot "
     "show that an agent is perfect. Order is the share of pairs of items that the last row of attention ranks by size, "
-    "rising or falling; it does not see an order that is held in the values. Top-1 is the share of swaps made where "
-    "two neighbours' weights in that row differ most. Width is d_model, and d_head is the width of a head. A null is "
+    "rising or falling; it does not see an order that is held in the values. A gap is the step between two "
+    "neighbours' weights in that row, against its direction, and top-1 is the share of swaps at the largest. "
+    "Width is d_model, and d_head is the width of a head. A null is "
     "what a score is without the effect that it measures."
 )
 
@@ -68,12 +84,17 @@ def page(done: Reproduction) -> Page:
 
 def _answer(done: Reproduction, answered: pd.DataFrame) -> list[str]:
     """The first answer on each topic, and what the study is."""
-    firsts = answered.drop_duplicates("topic")
+    firsts = done.tables["answers"].drop_duplicates("topic")
+    sentences = [
+        sentence.format(joint.join(topics.map(_STATEMENTS)))
+        for answer, (sentence, joint) in _SENTENCES.items()
+        if len(topics := firsts.topic[firsts.answer == answer])
+    ]
     taught = len(where(done.tables["teachers"], teacher="imitation"))
     return [
-        " ".join(firsts.question + " " + firsts.answer + ".") or "This run is too small to answer any question.",
+        " ".join(sentences) or "This run is too small to answer the main questions.",
         "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” trains agents to sort "
-        "by swapping neighbours, and stops at length 8, one layer and one head. This run answers "
+        "by swapping neighbours, and stops at length 8, one layer and one head. This run tests "
         f"{len(answered)} of {done.tables['answers'].question.nunique()} questions that it left open, with "
         f"{len(done.results)} agents trained from reward, by PPO, and {taught} by imitation of the right swaps.",
     ]

@@ -76,14 +76,14 @@ def _answer(runs: pd.DataFrame) -> list[str]:
         words[score] = ", and ".join(changes)
     verdict = "Yes, by both measures." if all(rises) else "In part." if any(rises) else "This run does not show it."
     return [
-        f"{verdict} With width, the order that attention holds {words['order']}. The share of swaps made at "
-        f"attention's largest gap {words['top1']}.",
-        f"These are the two observations of “{_PAPER}” (Bhalla, Fan, Chen and Yu), measured on {len(runs)} agents: "
-        "one-layer transformers that learn from reward to sort by swapping neighbours. Width is d_model. Order is the "
-        "share of pairs of items that the last row of attention ranks by size, rising or falling. Top-1 is the share "
-        "of swaps made where two neighbours' weights in that row differ most. The answer compares accurate "
-        f"agents, those right on {ACCURATE:.0%} of inputs or more, of widths 6 to {WIDE_ABOVE} and of {PLATEAU_FROM} "
-        "and more.",
+        f"{verdict} With width, the order that attention holds {words['order']}. Top-1, the share of swaps made at "
+        f"attention's largest gap, {words['top1']}.",
+        f"“{_PAPER}” (Bhalla, Fan, Chen and Yu) takes these two scores as signs of a world model, and says that both "
+        f"rise with width (d_model). This run trained {len(runs)} agents: one-layer transformers that learn from "
+        "reward to sort by swapping neighbours. Order is the share of pairs of items that the last row of attention "
+        "ranks by size, rising or falling. A gap is the step between two neighbours' weights in that row, against its "
+        f"direction. The answer compares accurate agents, those right on {ACCURATE:.0%} of inputs or more, of widths 6 "
+        f"to {WIDE_ABOVE} and of {PLATEAU_FROM} and more.",
     ]
 
 
