@@ -13,7 +13,7 @@ import torch
 import sortinterp as si
 from sortinterp.models.stacked import FlatWeights, lean_forward
 from sortinterp.probes.llc.estimate import BATCH_SIZE
-from sortinterp.training.sorters.trainer import sorting_loss
+from sortinterp.training.sorters.trainer import answer_loss
 
 CHAINS, STEPS = 2, 400
 
@@ -40,11 +40,14 @@ def llc() -> None:
     layout = FlatWeights(weights)
     flat = layout.flatten(weights)[None].requires_grad_()
 
+    def loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return answer_loss(sorter.adapter, logits, np.sort(tokens.numpy()))
+
     def hooked_pass(tokens: torch.Tensor) -> None:
-        torch.autograd.grad(sorting_loss(model(tokens)[None], tokens), list(model.parameters()))
+        torch.autograd.grad(loss(model(tokens)[None], tokens), list(model.parameters()))
 
     def lean_pass(tokens: torch.Tensor) -> None:
-        torch.autograd.grad(sorting_loss(lean_forward(architecture, layout.split(flat), tokens).logits, tokens), flat)
+        torch.autograd.grad(loss(lean_forward(architecture, layout.split(flat), tokens).logits, tokens), flat)
 
     si.estimate_llc(sorter, burn_in=5, draws=5, progress=False)  # every path is warm before it is timed
     hooked_pass(batches[0])

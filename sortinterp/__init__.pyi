@@ -36,6 +36,7 @@ from .proofs.repair import repair as repair
 from .rasp.tracr_import import from_tracr as from_tracr
 from .sweeps.sweep import sweep as sweep
 from .tasks.permutations import permutations as permutations
+from .tasks.sequence import SequenceTask as SequenceTask
 from .tasks.swap import SwapTask as SwapTask
 from .training.imitation import imitate as imitate
 from .training.ppo.driver import train_agent as train_agent

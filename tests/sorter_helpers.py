@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 
-from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture
+from sortinterp.models.adapter import Adapter
+from sortinterp.models.sorter import Sorter, sorter_architecture
+from sortinterp.tasks.sequence import SequenceTask
 from sortinterp.training.sorters.driver import train_sorter
 from tests.helpers import random_network
 
@@ -12,7 +14,8 @@ TINY = sorter_architecture(4, 5, n_layers=2, d_model=16)
 
 def random_sorter(seed=0, **fields):
     """A sorter of length 4 over 5 values with random weights. `fields` are those of `Architecture`."""
-    return Sorter(random_network(dataclasses.replace(TINY, **fields), seed), sorter_adapter(4, tuple(range(5))))
+    architecture = dataclasses.replace(TINY, **fields)
+    return Sorter(random_network(architecture, seed), Adapter.for_sorter(SequenceTask("sort", 4, 5), architecture))
 
 
 @functools.cache
@@ -24,3 +27,9 @@ def _trained():
 def trained_sorter():
     """A fresh copy of a sorter of the same shape that has learnt its task, with snapshots at steps 0 and 50."""
     return Sorter.from_file(_trained())
+
+
+def random_on(task, seed=0, **shape):
+    """A sorter on any task, with random weights. `shape` is that of `sorter_config`."""
+    architecture = sorter_architecture(task=task, **{"n_layers": 2, "n_heads": 2, "d_model": 16} | shape)
+    return Sorter(random_network(architecture, seed), Adapter.for_sorter(task, architecture))

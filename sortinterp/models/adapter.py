@@ -13,6 +13,7 @@ from sortinterp import checks
 from sortinterp.models.architecture import Architecture
 from sortinterp.tasks.external import AgentTask
 from sortinterp.tasks.inputs import as_batch, observed, ranks
+from sortinterp.tasks.sequence import SequenceTask
 from sortinterp.tasks.swap import SwapTask
 
 Logits = TypeVar("Logits")  # a NumPy array or a torch tensor
@@ -35,6 +36,8 @@ class Adapter:
         prefix: Token ids that go before the items (BOS). Their positions count as negative.
         last_only: Whether only the last position is an output, and not every item's position.
         temperature: What logits are divided by before a softmax.
+        task: A sorter's task. If it is autoregressive, the items are followed by any separator and by the right answer
+            but for its last token (teacher forcing), and the outputs are the positions that predict the answer.
     """
 
     vocab: tuple[Any, ...]
@@ -48,6 +51,7 @@ class Adapter:
     prefix: tuple[int, ...] = ()
     last_only: bool = False
     temperature: float = 1.0
+    task: SequenceTask | None = None
 
     @classmethod
     def for_agent(cls, task: AgentTask | int) -> Adapter:
@@ -58,6 +62,14 @@ class Adapter:
         return cls(tokens, tokens, task.length, task.length, actions, actions, ranked, distinct, last_only=True)
 
     @classmethod
+    def for_sorter(cls, task: SequenceTask, architecture: Architecture) -> Adapter:
+        """The adapter of a sorter. Logit i stands for token i; or for value i, if there is just one for each value."""
+        values, tokens = task.vocabulary, tuple(range(task.first_token, task.first_token + task.vocab))
+        columns = tuple(range(task.vocab)) if architecture.d_vocab_out == task.vocab else tokens
+        lengths = task.lengths[0], task.length
+        return cls(values, tokens, *lengths, columns, values, distinct=task.unique, prefix=task.prefix(), task=task)
+
+    @classmethod
     def for_token_ids(cls, architecture: Architecture) -> Adapter:
         """The adapter of a bare `HookedTransformer`: raw token ids in, and every position an output."""
         tokens, columns = tuple(range(architecture.d_vocab)), tuple(range(architecture.d_vocab_out))
@@ -65,18 +77,19 @@ class Adapter:
 
     def check_fits(self, architecture: Architecture) -> None:
         """Refuse an adapter that names tokens, positions or columns that the architecture lacks."""
-        for token in (*self.token_ids, *self.prefix):
+        for token in (*self.token_ids, *self.special_tokens):
             checks.whole("a token id", token, 0, architecture.d_vocab - 1)
         for column in self.columns:
             checks.whole("an output column", column, 0, architecture.d_vocab_out - 1)
         checks.whole("max_length", self.max_length, self.min_length, architecture.n_ctx - len(self.prefix))
+        checks.whole("n_ctx", architecture.n_ctx, self.n_positions())
         checks.real("temperature", self.temperature, 0, above=True)
         outputs = 1 if self.output_values is None else len(self.output_values)
         if len(self.vocab) != len(self.token_ids) or len(self.columns) != outputs:
             raise ValueError("the adapter needs one token id for each value, and one column for each output.")
 
     def encode(self, inputs: Any) -> Int[np.ndarray, "batch position"]:
-        """The token ids, prefix included, of one sequence or a batch. The result is always a batch."""
+        """All the token ids that the model reads for one sequence or a batch. The result is always a batch."""
         return self.tokens(self.indices(as_batch(inputs).values))
 
     def indices(self, values: Shaped[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
@@ -86,9 +99,65 @@ class Adapter:
         return ranks(values, self.max_length) if self.distinct else observed(values, self.max_length, len(self.vocab))
 
     def tokens(self, indices: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch position"]:
-        """The token ids, prefix included, of indices into `vocab`. For an agent, these are the ranks."""
+        """All the token ids that the model reads for indices into `vocab`. For an agent, these are the ranks."""
+        self.warn_of_several_targets()
+        if self.task is not None and self.autoregressive:
+            return self.task.joined(indices, self.task.answers(indices)[:, :-1])
         prefix = np.broadcast_to(np.array(self.prefix, np.int64), (len(indices), len(self.prefix)))
         return np.hstack([prefix, np.array(self.token_ids, np.int64)[indices]])
+
+    def items(self, tokens: Int[np.ndarray, "batch position"]) -> Int[np.ndarray, "batch length"]:
+        """The items of token ids as indices into `vocab`: the inverse of `tokens`."""
+        index_of = np.zeros(max(self.token_ids) + 1, np.int64)
+        index_of[list(self.token_ids)] = np.arange(len(self.token_ids))
+        return index_of[tokens[:, self.item_slice(tokens.shape[1])]]
+
+    def answers(self, indices: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
+        """For a sorter, which of `columns` is right at each output position."""
+        if self.task is None:
+            raise ValueError("only a sorter knows its answers. Declare the task: sortinterp.Sorter.from_model.")
+        return self.task.answers(indices)
+
+    def warn_of_several_targets(self) -> None:
+        """Warn that the first target is taken, if the task has several."""
+        if self.task is not None and len(names := list(self.task.targets)) > 1:
+            checks.warn(
+                f"this sorter has the targets {names}, and {names[0]!r} is taken. "
+                "Choose one with sorter.for_target(name)."
+            )
+
+    @property
+    def autoregressive(self) -> bool:
+        """Whether the answer follows the items, and is generated."""
+        return self.task is not None and self.task.autoregressive
+
+    @property
+    def special_tokens(self) -> dict[int, str]:
+        """The label of each token that is no value, by id: `BOS`, `SEP`, or the name of a target."""
+        return dict.fromkeys(self.prefix, "BOS") if self.task is None else self.task.special_tokens
+
+    def token_labels(self, tokens: Int[np.ndarray, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
+        """What each token id stands for, as an array of objects: a value, or one of `special_tokens`."""
+        labels = dict(zip(self.token_ids, self.vocab, strict=True)) | self.special_tokens
+        return np.fromiter(map(labels.get, tokens.ravel().tolist()), object, tokens.size).reshape(tokens.shape)
+
+    def n_positions(self, length: int | None = None) -> int:
+        """The number of tokens that the model reads for `length` items, or else for the most that it takes."""
+        items = self.max_length if length is None else length
+        return len(self.prefix) + items + (self._n_separators + items - 1) * self.autoregressive
+
+    def n_items(self, n_tokens: int) -> int:
+        """The number of items in an input of `n_tokens` tokens: the inverse of `n_positions`."""
+        rest = n_tokens - len(self.prefix)
+        return (rest - self._n_separators + 1) // 2 if self.autoregressive else rest
+
+    @property
+    def _n_separators(self) -> int:
+        return 0 if self.task is None else len(self.task.suffix)
+
+    def item_slice(self, n_tokens: int) -> slice:
+        """The token positions that hold the items."""
+        return slice(len(self.prefix), len(self.prefix) + self.n_items(n_tokens))
 
     def _look_up(self, values: Shaped[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
         if not self.min_length <= values.shape[1] <= self.max_length:
@@ -108,12 +177,12 @@ class Adapter:
         return indices
 
     def positions(self, n_tokens: int) -> Int[np.ndarray, " position"]:
-        """Each token's position as tables show it: the first item is 0, and BOS is -1."""
+        """Each token's position as tables show it: the first item is 0, and what comes before it is negative."""
         return np.arange(n_tokens) - len(self.prefix)
 
     def output_slice(self, n_tokens: int) -> slice:
         """The token positions that are outputs."""
-        return slice(n_tokens - 1 if self.last_only else len(self.prefix), n_tokens)
+        return slice(n_tokens - (1 if self.last_only else self.n_items(n_tokens)), n_tokens)
 
     def outputs(self, logits: Logits) -> Logits:
         """Of a model's `[batch, position, d_vocab_out]` logits, the `[batch, output position, column]` part."""
@@ -121,7 +190,7 @@ class Adapter:
         return full[..., self.output_slice(full.shape[-2]), :][..., list(self.columns)]
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "task"}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Adapter:

@@ -109,6 +109,8 @@ def adapted(model: Any) -> AdaptedModel:
         network = Network.from_module(model)
         return AdaptedModel(network, Adapter.for_token_ids(network.architecture))
     hint = " To open a file or a pretrained model, use sortinterp.load." if isinstance(model, str | Path) else ""
+    if hasattr(model, "forward"):
+        hint = " Pass a bridge or a Hugging Face model through sortinterp.Sorter.from_model(model, task=...)."
     raise TypeError(
         f"expected an agent, a sorter, a compiled model or a HookedTransformer, but got {type(model).__name__}.{hint}"
     )

@@ -1,9 +1,11 @@
-"""The sorter: a bidirectional transformer that reads a sequence and outputs all of it, sorted, in one pass."""
+"""The sorter: a transformer that reads a sequence and outputs a whole answer, such as the sorted sequence."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,26 +13,34 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
-from sortinterp.models.configs import MAX_HEADS, MAX_LAYERS, MAX_WIDTH
-from sortinterp.models.network import check_finite
-from sortinterp.models.protocol import adapted, chunks
-from sortinterp.models.trained import TrainedModel
-from sortinterp.tasks.inputs import as_batch
-from sortinterp.tasks.permutations import checked_length
-from sortinterp.tasks.sequence import BENCHMARKS, SortingTask
+from sortinterp.models.configs import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, within_size_limit
+from sortinterp.models.network import Network, check_finite
+from sortinterp.models.protocol import adapted, chunks, stored_network
+from sortinterp.models.storage import ModelFile
+from sortinterp.models.trained import TrainedModel, Training
+from sortinterp.models.transformer_lens import as_hooked_transformer
+from sortinterp.tasks.inputs import for_one_or_many
+from sortinterp.tasks.sequence import BENCHMARKS, Indices, SequenceTask, checked_vocab, constant_accuracy
 
 if TYPE_CHECKING:
     import pandas as pd
     from transformer_lens import HookedTransformerConfig
 
-MAX_VOCAB = 4096
+Tokens = Int[np.ndarray, "batch position"]
+
 MAX_MLP = 16 * MAX_WIDTH
 SPARE_TOKENS = 2  # the paper keeps Tracr's BOS and PAD in the vocabulary, though no input holds them
+_NAME_PREFIX = "sortinterp sorter on "
+_CHANCE_INPUTS = 256
+
+
+class AtChanceWarning(UserWarning):
+    """A model does about as well on its declared task as one that ignores its input."""
 
 
 def sorter_architecture(
-    length: int = 10,
-    vocab: int = 10,
+    length: int | None = None,
+    vocab: int | None = None,
     *,
     n_layers: int = 3,
     n_heads: int = 1,
@@ -38,35 +48,34 @@ def sorter_architecture(
     d_head: int | None = None,
     d_mlp: int | None = None,
     attn_only: bool = False,
+    normalization_type: str | None = None,
+    task: SequenceTask | None = None,
 ) -> Architecture:
     """What `sorter_config` describes, without the import of TransformerLens."""
-    vocab, d_model = _vocab_size(vocab), checks.whole("d_model", d_model, 1, MAX_WIDTH)
+    sizes: dict[str, Any] = {"length": length, "vocab": None if vocab is None else checked_vocab(vocab)}
+    sizes = {name: size for name, size in sizes.items() if size is not None}
+    task = SequenceTask(**sizes) if task is None else checked_task(task)
+    for name, size in sizes.items():
+        if checks.whole(name, size) != getattr(task, name):
+            raise ValueError(f"{name} is {size}, but the task's is {getattr(task, name)}. Leave {name} out.")
+    d_model = checks.whole("d_model", d_model, 1, MAX_WIDTH)
     if not checks.flag("attn_only", attn_only):
         d_mlp = 2 * d_model if d_mlp is None else checks.whole("d_mlp", d_mlp, 1, MAX_MLP)
     elif d_mlp is not None:
         raise ValueError(f"an attention-only sorter has no MLP, but d_mlp is {d_mlp!r}. Leave one of the two out.")
-    return Architecture(
+    architecture = Architecture(
         n_layers=checks.whole("n_layers", n_layers, 1, MAX_LAYERS),
         n_heads=checks.whole("n_heads", n_heads, 1, MAX_HEADS),
         d_model=d_model,
         d_head=d_model if d_head is None else checks.whole("d_head", d_head, 1, MAX_WIDTH),
-        n_ctx=checked_length(length),
-        d_vocab=vocab + SPARE_TOKENS,
-        d_vocab_out=vocab,
+        n_ctx=task.n_positions + task.autoregressive,  # so that a whole row of `task.tokens` fits
+        d_vocab=task.n_tokens + SPARE_TOKENS * task.is_plain,
+        d_vocab_out=task.n_tokens if task.autoregressive else task.first_token + task.vocab,
         d_mlp=d_mlp,
-        attention_dir="bidirectional",
+        normalization_type=normalization_type,
+        attention_dir="causal" if task.autoregressive else "bidirectional",
     )
-
-
-def _vocab_size(vocab: Any) -> int:
-    if isinstance(vocab, range | list | tuple) or np.ndim(vocab) == 1:
-        if list(vocab) != list(range(len(vocab))):
-            raise ValueError(
-                f"vocab is the number of different values, which are 0, 1, 2 and so on. To sort {vocab!r}, pass "
-                f"vocab={len(vocab)} here and those values as train_sorter(..., values=...)."
-            )
-        vocab = len(vocab)
-    return checks.whole("vocab", vocab, 2, MAX_VOCAB)
+    return within_size_limit(architecture)
 
 
 def sorter_config(
@@ -79,11 +88,11 @@ def sorter_config(
     d_head: int | None = None,
     d_mlp: int | None = None,
     attn_only: bool | None = None,
+    normalization_type: str | None = None,
     like: Any = None,
+    task: SequenceTask | None = None,
 ) -> HookedTransformerConfig:
     """The config of a sorter. The defaults are those of *Interpreting Transformers on a Sorting Task*.
-
-    A config holds the shape alone. Unique values and one-hot positions are settings of `train_sorter`.
 
     Args:
         length: The number of items, from 2 to 64; 10 by default.
@@ -95,7 +104,10 @@ def sorter_config(
         d_head: The width of each head; `d_model` by default.
         d_mlp: The width of each MLP; twice `d_model` by default.
         attn_only: Whether to leave the MLPs out.
-        like: A compiled model or a sorter, whose shape replaces the defaults.
+        normalization_type: `"LN"` for layer norm, or another of TransformerLens's norms; none by default.
+        like: A compiled model or a sorter, whose layers and widths replace the defaults.
+        task: A `SequenceTask`, in place of `length` and `vocab`. It decides the tokens, the positions, and whether
+            attention is causal. Logit i stands for token i. The config's `model_name` records the task.
 
     Example:
         >>> config = si.sorter_config()
@@ -103,17 +115,22 @@ def sorter_config(
         (3, 50, 100, 'bidirectional')
     """
     shape = {} if like is None else _shape_of(like, attn_only)
-    given: dict[str, Any] = {
-        "length": length,
-        "vocab": vocab,
-        "n_layers": n_layers,
-        "n_heads": n_heads,
-        "d_model": d_model,
-    }
-    given |= {"d_head": d_head, "d_mlp": d_mlp, "attn_only": attn_only}
+    if task is not None:
+        shape |= {"length": None, "vocab": None}
     if d_mlp is not None:
         shape.pop("attn_only", None)
-    return sorter_architecture(**shape | {name: size for name, size in given.items() if size is not None}).to_config()
+    given: dict[str, Any] = {"length": length, "vocab": vocab, "n_layers": n_layers, "n_heads": n_heads}
+    given |= {"d_model": d_model, "d_head": d_head, "d_mlp": d_mlp, "attn_only": attn_only}
+    given |= {"normalization_type": normalization_type, "task": task}
+    architecture = sorter_architecture(**shape | {name: value for name, value in given.items() if value is not None})
+    return architecture.to_config(**{} if task is None else {"model_name": _NAME_PREFIX + json.dumps(task.to_json())})
+
+
+def recorded_task(config: Any) -> SequenceTask | None:
+    """The task that `sorter_config` was given, if any. It lacks any target that was a function."""
+    if not (name := getattr(config, "model_name", "")).startswith(_NAME_PREFIX):
+        return None
+    return SequenceTask.from_json(json.loads(name.removeprefix(_NAME_PREFIX)))
 
 
 def _shape_of(model: Any, attn_only: bool | None) -> dict[str, Any]:
@@ -124,17 +141,72 @@ def _shape_of(model: Any, attn_only: bool | None) -> dict[str, Any]:
     return shape | {"length": source.adapter.max_length, "vocab": len(source.adapter.vocab)}
 
 
-def sorter_adapter(length: int, values: tuple[Any, ...], unique: bool = False) -> Adapter:
-    """The adapter of a sorter whose token and output column i both stand for `values[i]`."""
-    tokens = tuple(range(len(values)))
-    return Adapter(values, tokens, length, length, tokens, values, distinct=unique)
+def checked_task(task: Any) -> SequenceTask:
+    """`task`, if it is one for a sorter."""
+    if not isinstance(task, SequenceTask):
+        raise TypeError(f"a sorter's task must be a sortinterp.SequenceTask, but got {task!r}.")
+    return task
+
+
+def check_fits_task(architecture: Architecture, task: SequenceTask) -> None:
+    """Refuse a model that cannot read the task's tokens or output its answers, and name each misfit."""
+    shape, last = architecture, task.first_token + task.vocab - 1
+    is_causal = shape.attention_dir == "causal"
+    misfits = []
+    if shape.n_ctx < task.n_positions:
+        misfits.append(f"it is too short: its n_ctx is {shape.n_ctx}, and the task needs {task.n_positions} positions")
+    if shape.d_vocab < task.n_tokens:
+        misfits.append(f"its d_vocab is {shape.d_vocab}, and the task's tokens go up to {task.n_tokens - 1}")
+    if shape.d_vocab_out != task.vocab and shape.d_vocab_out <= last:
+        misfits.append(f"its d_vocab_out is {shape.d_vocab_out}, and the values go up to token {last}")
+    if task.autoregressive and not is_causal:
+        misfits.append("its attention is bidirectional, so it would read the answer that it should generate")
+    if is_causal and not task.autoregressive and any(isinstance(target, str) for target in task.targets.values()):
+        misfits.append(
+            "its attention is causal, and an answer in one pass needs bidirectional attention (a model that generates "
+            "its answer has autoregressive=True in its task)"
+        )
+    if misfits:
+        raise ValueError(
+            f"this model does not fit {task}: {'; '.join(misfits)}. Pass the task that it was made for as task=, or "
+            "make a model that fits with sortinterp.sorter_config(task=task)."
+        )
+
+
+def greedy_answers(
+    adapter: Adapter, choose: Callable[[Tokens], Indices], inputs: Indices, draft: Indices | None = None
+) -> Indices:
+    """A sorter's answers as places in its vocabulary, with -1 for a token that is no value.
+
+    Generation reads a guess at the whole answer on each pass, and takes the choices as its next guess. Under a causal
+    mask, a guess that repeats is the greedy answer. So every pass has the shape that probes and their hooks see.
+
+    Args:
+        adapter: The sorter's.
+        choose: From token ids to the index of the greatest logit, among all, at each output position.
+        inputs: The inputs, as places in the vocabulary.
+        draft: The first guess, such as the right answer. It saves passes, unless a hook can see past the mask.
+    """
+    task, first = adapter.task, adapter.columns[0]
+    assert task is not None
+    answers = np.zeros_like(inputs) if draft is None else draft.copy()
+    rows = np.arange(len(inputs))
+    for settled in range(inputs.shape[1] if task.autoregressive else 1):
+        guesses = answers[rows]
+        choices = choose(task.joined(inputs[rows], guesses[:, :-1])) - first
+        answers[rows, settled:] = choices[:, settled:]
+        if not (changed := (answers[rows] != guesses)[:, :-1].any(axis=1)).any():
+            break
+        if draft is not None:  # an intervention may hold values for the whole batch
+            rows = rows[changed]
+    return np.where((answers >= 0) & (answers < task.vocab), answers, -1)
 
 
 class Sorter(TrainedModel):
-    """A transformer trained to output its input, sorted. Get one from `train_sorter` or `load`.
+    """A transformer that outputs a whole sequence: its input sorted, or another target of a `SequenceTask`.
 
-    Call it on one sequence or a batch, as lists, tuples, arrays or tensors. Its `history` has a row for each step at
-    which training was measured.
+    Get one from `train_sorter`, `load` or `Sorter.from_model`. Call it on one sequence or a batch, as lists, tuples,
+    arrays or tensors. Its `history` has a row for each step at which training was measured.
 
     Example:
         >>> sorter = si.train_sorter(si.sorter_config(length=3, vocab=4, n_layers=1), steps=150, batch_size=64)
@@ -144,27 +216,104 @@ class Sorter(TrainedModel):
 
     kind = "sorter"
 
+    @classmethod
+    def from_model(cls, model: Any, task: SequenceTask | None = None) -> Sorter:
+        """A sorter around a model that was trained elsewhere. One that gets its task at chance draws a warning.
+
+        Args:
+            model: A `HookedTransformer` or a sorter, which is shared and not copied. Or a `TransformerBridge` or a
+                Hugging Face model, whose weights are copied into a `HookedTransformer` with the same logits and no
+                dropout. Logit i stands for token i; or for value i, if there are just as many logits as values.
+            task: What the model reads and should output. It can be left out if `sorter_config` was given it.
+
+        Example:
+            >>> task = si.SequenceTask(length=3, vocab=4, autoregressive=True, separator=4)
+            >>> model = si.train_sorter(si.sorter_config(task=task, n_layers=1), steps=150, batch_size=64).model
+            >>> si.Sorter.from_model(model, task=task)([3, 0, 2])
+            [0, 2, 3]
+        """
+        if isinstance(model, Sorter):
+            network, known = model.network, model.adapter.task
+        else:
+            module = as_hooked_transformer(model)
+            network, known = Network.from_module(module), recorded_task(module.cfg)
+        if task is None and known is None:
+            raise ValueError("say what this model reads and outputs: pass task=sortinterp.SequenceTask(...).")
+        task = checked_task(known if task is None else task)
+        check_fits_task(network.architecture, task)
+        sorter = cls(network, Adapter.for_sorter(task, network.architecture))
+        for name in task.targets if task.is_complete else ():
+            sorter.for_target(name)._warn_if_at_chance()
+        return sorter
+
+    def _warn_if_at_chance(self) -> None:
+        inputs = self.task.inputs().at_most(_CHANCE_INPUTS, seed=0)
+        answers = self.task.answers(inputs)
+        right, null = self.predict(inputs, answers) == answers, constant_accuracy(answers)
+        commonest = np.unique(answers, axis=0, return_counts=True)[1].max() / len(answers)
+        # With a token misplaced, a sorter still gets some answers right, so the bars are well above the nulls.
+        if right.all(axis=1).mean() < (1 + 3 * commonest) / 4 and right.mean() < (1 + null) / 2:
+            checks.warn(
+                f"this model is near chance on {self.task}: {right.all(axis=1).mean():.0%} of its answers are right, "
+                f"and {right.mean():.0%} of their tokens, where a constant answer gets {null:.0%}. If it is trained, "
+                "the task may be declared wrongly: check target, length, bos, separator and first_token.",
+                AtChanceWarning,
+            )
+
     @property
     def length(self) -> int:
-        """The number of items that the sorter takes."""
+        """The number of items that the sorter takes; the most, where lengths are mixed."""
         return self.adapter.max_length
 
     @property
-    def task(self) -> SortingTask:
-        """The inputs that it was trained on, as indices into its vocabulary."""
-        return SortingTask(self.length, len(self.adapter.vocab), self.adapter.distinct)
+    def task(self) -> SequenceTask:
+        """What it reads, and what it should output."""
+        assert self.adapter.task is not None
+        return self.adapter.task
 
-    def __call__(self, sequence: Any) -> list[Any]:
-        """The likeliest value at each position: a list for one sequence, and a list of lists for a batch."""
-        return np.array(self.adapter.output_values, object)[self.logits(sequence).argmax(axis=-1)].tolist()
+    def for_target(self, name: str) -> Sorter:
+        """The same model, shared and not copied, with the token of this target before every input.
+
+        Pass it to any probe or view. Of several targets, they otherwise take the first, with a warning.
+        """
+        adapter = Adapter.for_sorter(self.task.for_target(name), self.network.architecture)
+        sorter = Sorter(self.network, adapter, dataclasses.replace(self.training, state={}))
+        sorter.snapshots = {step: snapshot.for_target(name) for step, snapshot in self.snapshots.items()}
+        return sorter
+
+    def __call__(self, sequence: Any, target: str | None = None) -> list[Any]:
+        """The model's answer: a list for one sequence, and a list of lists for a batch.
+
+        It takes the likeliest token at each position, one after another if the task is autoregressive. None stands
+        for a token that is no value. `target` names one of several targets.
+        """
+        sorter = self if target is None else self.for_target(target)
+        values = np.array([*self.adapter.vocab, None], object)
+        return for_one_or_many(lambda batch: values[sorter.predict(self.adapter.indices(batch))], sequence).tolist()
+
+    def predict(self, inputs: Indices, expected: Indices | None = None) -> Indices:
+        """`greedy_answers` for places in the vocabulary. The `expected` answers only make generation quicker."""
+        self.adapter.warn_of_several_targets()
+        shape = self.network.architecture
+        logits = tuple(range(shape.d_vocab_out))
+        every_logit = Sorter(self.network, dataclasses.replace(self.adapter, columns=logits, output_values=logits))
+
+        def choose(tokens: Tokens) -> Indices:
+            tokens, choices = np.minimum(tokens, shape.d_vocab - 1), []  # it may output a token that it cannot read
+            for rows in chunks(len(tokens), tokens.shape[1] * shape.d_vocab_out):
+                if np.isnan(scores := every_logit.output_logits(tokens[rows])).any():
+                    raise ValueError("the model's output holds NaN. Check its hooks, and the size of its weights.")
+                choices.append(scores.argmax(axis=-1))
+            return np.concatenate(choices)
+
+        can_draft = expected is not None and self.task.autoregressive and self.network.alteration() is None
+        return greedy_answers(self.adapter, choose, inputs, expected if can_draft else None)
 
     def logits(self, sequence: Any) -> Float[np.ndarray, "*batch position value"]:
-        """The logit of each value at each position."""
-        values, single = as_batch(sequence)
-        logits = self.output_logits(self.adapter.encode(values))
-        return logits[0] if single else logits
+        """The logit of each value at each position. An autoregressive sorter reads the right answer as it goes."""
+        return for_one_or_many(lambda batch: self.output_logits(self.adapter.encode(batch)), sequence)
 
-    def output_logits(self, tokens: Int[np.ndarray, "batch position"]) -> Float[np.ndarray, "batch output column"]:
+    def output_logits(self, tokens: Tokens) -> Float[np.ndarray, "batch output column"]:
         import torch
 
         from sortinterp.models.stacked import is_lean, lean_forward
@@ -193,7 +342,7 @@ class Sorter(TrainedModel):
         if not history:
             raise ValueError("this sorter has no history. Train one with sortinterp.train_sorter.")
         rows = []
-        for name in BENCHMARKS:
+        for name in (column for column in history if column.startswith(BENCHMARKS)):
             met = history[name] >= threshold
             stays = np.logical_and.accumulate(met[::-1])[::-1]
             rows.append((name, threshold, *(next(iter(history["step"][mask]), None) for mask in (met, stays))))
@@ -204,8 +353,37 @@ class Sorter(TrainedModel):
         """A copy with the weights and the history alone: a third of the size, but training cannot go on from it."""
         return Sorter(self.network.copy(), self.adapter, dataclasses.replace(self.training, state={}))
 
+    def to_file(self) -> ModelFile:
+        content = super().to_file()
+        if not self.task.is_plain:
+            content.header["task"] = self.task.to_json()
+        return content
+
+    @classmethod
+    def _from_stored(cls, content: ModelFile, prefix: str, training: Training) -> Self:
+        network, stored = stored_network(content, prefix), Adapter.from_json(content.header["adapter"])
+        if "task" in content.header:
+            task = SequenceTask.from_json(content.header["task"])
+        else:
+            sizes = stored.max_length, len(stored.vocab)
+            task = SequenceTask("sort", *sizes, unique=stored.distinct, values=stored.vocab)
+        adapter = Adapter.for_sorter(task, network.architecture)
+        if dataclasses.replace(adapter, task=None) != stored:
+            raise ValueError("its adapter does not fit its task.")
+        return cls(network, adapter, training)
+
+    def restore_task(self, task: Any) -> None:
+        if checked_task(task).to_json() != self.task.to_json():
+            raise ValueError(
+                f"this sorter's task is {self.task}, but task= gives {task}. Pass the one that it was trained on. To "
+                "put it on another, use sortinterp.Sorter.from_model(sorter, task=...)."
+            )
+        for model in [*self.snapshots.values(), self]:
+            model.adapter = dataclasses.replace(model.adapter, task=task)
+
     def __repr__(self) -> str:
         shape, training = self.network.architecture, self.training
-        fields = f"length={self.length}, vocab={len(self.adapter.vocab)}, n_layers={shape.n_layers}"
-        fields += f", d_model={shape.d_model}, steps={training.steps:_}, seed={training.seed}"
+        fields = f"length={self.length}, vocab={self.task.vocab}" if self.task.is_plain else f"task={self.task}"
+        fields += f", n_layers={shape.n_layers}, d_model={shape.d_model}"
+        fields += f", steps={training.steps:_}, seed={training.seed}" if training.methods else ""
         return f"Sorter({fields}" + (f", l1={l1:g})" if (l1 := training.settings.get("l1")) else ")")

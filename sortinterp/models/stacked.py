@@ -58,8 +58,14 @@ def is_lean(architecture: Architecture) -> bool:
 
 def forward_for(network: Network) -> Forward:
     """The quickest forward pass that computes what `network` does, its hooks included."""
-    if is_lean(network.architecture) and network.alteration() is None:
-        return functools.partial(lean_forward, network.architecture)
+    lean = functools.partial(lean_forward, network.architecture)
+
+    def lean_logits(tokens: Int[np.ndarray, "batch position"]) -> Float[np.ndarray, "batch position d_vocab_out"]:
+        stack = {name: torch.from_numpy(array)[None] for name, array in network.weights().items()}
+        return lean(stack, torch.from_numpy(tokens)).logits[0].double().numpy()
+
+    if is_lean(network.architecture) and network.alteration(lean_logits) is None:
+        return lean
     return functools.partial(module_forward, network.module)
 
 
@@ -71,7 +77,7 @@ def lean_forward(architecture: Architecture, weights: Stack, tokens: Int[Tensor,
     """
     embedding = weights["embed.W_E"]
     shape = (len(embedding), *tokens.shape, -1)
-    one_hot = torch.eye(architecture.d_vocab, dtype=embedding.dtype, device=embedding.device)[tokens.flatten()]
+    one_hot = torch.nn.functional.one_hot(tokens.flatten(), architecture.d_vocab).to(embedding.dtype)
     stream = (one_hot @ embedding).view(shape) + weights["pos_embed.W_pos"][:, None, : tokens.shape[1]]
     stream, residuals = stream.flatten(1, 2), []
     for layer in range(architecture.n_layers):

@@ -12,17 +12,20 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from sortinterp import checks
-from sortinterp.models.agent import Agent
+from sortinterp.models.agent import Agent, as_agent, with_task
 from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.sorter import Sorter
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import head_labels, input_chunks, probed, run, untrained
 from sortinterp.probes.patching.sites import sites_of
+from sortinterp.probes.sorter_scores import evaluate_sorter
 from sortinterp.probes.tables import check_size, share_text
 from sortinterp.rasp.compiled import CompiledModel, compiled_behind
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.permutations import permutations
-from sortinterp.tasks.sequence import SortingTask
+from sortinterp.tasks.sequence import InputSpace
+from sortinterp.tasks.swap import SwapTask
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +34,7 @@ Inputs = Shaped[np.ndarray, "batch length"]
 Features = Float[np.ndarray, "row feature"]
 
 FEWEST_FOR_READOUT = 20
+MAX_SAMPLES = 10**6
 UNUSED = "(unused)"  # the operation of a compiled head that only fills up its layer
 _TEST_SHARE = 0.25
 _NOISE = 1e-5  # directions smaller than this, beside the size of the features, are float32's rounding
@@ -40,6 +44,8 @@ _ONE_TASK = "compare needs two models of one task"
 _NOT_METRICS = {"layer", "head", "n_inputs", "exhaustive"}
 _ATTENTION = ["layer_a", "head_a", "operation_a", "layer_b", "head_b", "operation_b", "similarity", "shuffled_null"]
 _READOUT = ["source", "variable", "model", "layer", "site", "score", "control", "baseline", "measure"]
+_NUMBERS = {"attention": _ATTENTION[-2:], "cka": ["cka"], "readout": ["score", "control", "baseline"]}
+_COUNTED = ("layer", "layer_a", "layer_b", "head_a", "head_b")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,10 +57,11 @@ class ModelComparison:
         n_inputs: The number of inputs that both were given.
         agreement: The share of inputs on which their outputs are the same throughout.
         position_agreement: The share of output positions at which they are the same.
-        metrics: `metric`, `model` and `value`: the scores of `evaluate`. Empty unless the task is to sort.
+        metrics: `metric`, `model` and `value`: the scores of `evaluate`. Beside a sorter, a compiled model is scored on
+            the sorter's target. Empty for models that cannot be scored.
         attention: A row per pair of heads. `similarity` is the share of attention that their rows have in common,
-            BOS left out, and `shuffled_null` the same with the two heads on different inputs. `operation_a` and
-            `operation_b` name what a compiled head computes.
+            over the items, and over the answer too if both generate it. `shuffled_null` is the same with the two
+            heads on different inputs. `operation_a` and `operation_b` name what a compiled head computes.
         cka: `layer_a`, `site_a`, `layer_b`, `site_b` and `cka`: linear CKA between the residual streams.
         readout: How well each `variable` of the compiled model `source` is read linearly at each `layer` and `site`
             of `model`, on held-out inputs. `score` is the `measure`, accuracy or r2; `control` is that of an untrained
@@ -70,6 +77,19 @@ class ModelComparison:
     attention: pd.DataFrame
     cka: pd.DataFrame
     readout: pd.DataFrame
+
+    def to_frame(self) -> pd.DataFrame:
+        """Every number, one a row: its `table`, that table's labels, `metric` and `value`."""
+        import pandas as pd
+
+        agreements = {name: getattr(self, name) for name in ("agreement", "position_agreement")}
+        tables = {"outputs": pd.DataFrame(agreements.items(), columns=["metric", "value"]), "metrics": self.metrics}
+        for name, numbers in _NUMBERS.items():
+            table = getattr(self, name).astype({each: "Int64" for each in _COUNTED if each in getattr(self, name)})
+            tables[name] = table.melt(table.columns.drop(numbers), numbers, "metric")
+        long = pd.concat({name: table for name, table in tables.items() if len(table)}, names=["table"])
+        long = long.reset_index("table").reset_index(drop=True)
+        return long[[*long.columns.drop(["metric", "value"]), "metric", "value"]]
 
     def __repr__(self) -> str:
         lines = [
@@ -103,7 +123,7 @@ def compare(
     """Compare two models of one task: trained, hand-built or compiled. Beside an agent, a compiled policy is one too.
 
     Args:
-        a: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        a: An agent, a sorter, a compiled model, or a `HookedTransformer` that `evaluate` takes.
         b: Another, of any shape.
         inputs: A batch. The default is the longest inputs that both take: all of them, or `samples` if there are more.
         samples: The most inputs whose activations are compared.
@@ -117,14 +137,14 @@ def compare(
     """
     import pandas as pd
 
-    samples, seed = checks.whole("samples", samples, 1), checks.seed(seed)
+    samples, seed = checks.whole("samples", samples, 1, MAX_SAMPLES), checks.seed(seed)
     models, programs = on_one_task(a, b), (compiled_behind(a), compiled_behind(b))
-    called = _names(names, [(program or model).kind for program, model in zip(programs, models, strict=True)])
+    called = _names(names, [_kind(program or model) for program, model in zip(programs, models, strict=True)])
     values = shared_inputs(*models, inputs, samples, seed)
     same = same_outputs(*models, values)
     distinct = values[_distinct_rows(models[0].adapter.encode(values), seed)[:samples]]
     first, second = (
-        _Side(name, model, program, _activations(model, distinct))
+        _Side(name, model, program, _activations(model, distinct, all(each.adapter.autoregressive for each in models)))
         for name, model, program in zip(called, models, programs, strict=True)
     )
     readouts = [*_readouts(first, second, distinct, seed), *_readouts(second, first, distinct, seed)]
@@ -140,6 +160,12 @@ def compare(
     )
 
 
+def _kind(model: AdaptedModel) -> str:
+    """What to call a model: its kind, and the name of its target where a token chooses that."""
+    names = model.adapter.task.target_tokens if model.adapter.task else None
+    return f"{model.kind} ({', '.join(names)})" if names else model.kind
+
+
 def _names(given: Sequence[str] | None, kinds: list[str]) -> tuple[str, str]:
     if given is None:
         return (kinds[0], kinds[1]) if kinds[0] != kinds[1] else (f"{kinds[0]} a", f"{kinds[1]} b")
@@ -153,10 +179,12 @@ def _distinct_rows(tokens: Int[np.ndarray, "batch position"], seed: int) -> Int[
     return np.random.default_rng(seed).permutation(np.unique(tokens, axis=0, return_index=True)[1])
 
 
-def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
+def _activations(model: AdaptedModel, inputs: Inputs, with_answer: bool = False) -> _Activations:
+    """A model's activations. Attention is kept to the items, and `with_answer` to a generated answer too."""
     adapter, shape, heads = model.adapter, model.network.architecture, head_labels(model)
     tokens = adapter.encode(inputs)
-    items, outputs = slice(len(adapter.prefix), None), adapter.output_slice(tokens.shape[1])
+    items, outputs = adapter.item_slice(tokens.shape[1]), adapter.output_slice(tokens.shape[1])
+    sources = np.r_[items, outputs.start + 1 : outputs.stop * with_answer].tolist()
     later = [site for site in ("resid_mid", "resid_post") if site in sites_of(shape)]
     places: list[tuple[int, str]] = [(0, "resid_pre"), *itertools.product(range(shape.n_layers), later)]
     stages = {(layer, site): f"blocks.{layer}.hook_{site}" for layer, site in places}
@@ -167,7 +195,7 @@ def _activations(model: AdaptedModel, inputs: Inputs) -> _Activations:
     for rows in input_chunks(model, tokens):
         kept = run(model, tokens[rows], [*stages.values(), *patterns])[1]
         wanted: dict[Any, Any] = {stage: kept[name][:, outputs].flatten(0, 1) for stage, name in stages.items()}
-        wanted |= {(layer, head): kept[patterns[layer]][:, head, outputs, items] for layer, head in heads}
+        wanted |= {(layer, head): kept[patterns[layer]][:, head, outputs][..., sources] for layer, head in heads}
         wanted[-1, "final"] = kept[f"blocks.{shape.n_layers - 1}.hook_resid_post"][:, items]
         for key, tensor in wanted.items():
             parts.setdefault(key, []).append(tensor.float().cpu().numpy().copy())
@@ -183,8 +211,11 @@ def _metrics(sides: list[_Side], inputs: Inputs) -> Iterator[tuple[str, str, flo
         return
     if isinstance(first := sides[0].model, Agent):  # no move is right for a sorted input
         inputs = inputs[first.task.distance(inputs) > 0]
+    target = next((side.model.task for side in sides if isinstance(side.model, Sorter)), None)
     for side in sides if len(inputs) else []:
-        for metric, value in evaluate(side.model, inputs).to_dict().items():
+        borrows = target is not None and not target.sorts and isinstance(side.model, CompiledModel)
+        scores = evaluate_sorter(side.model, inputs, target) if borrows else evaluate(side.model, inputs)
+        for metric, value in scores.to_dict().items():
             if metric not in _NOT_METRICS and value is not None:
                 yield metric, side.name, float(value)
 
@@ -245,22 +276,29 @@ def _readouts(source: _Side, other: _Side, inputs: Inputs, seed: int) -> Iterato
 
 
 def on_one_task(a: Any, b: Any) -> tuple[AdaptedModel, AdaptedModel]:
-    """The two models as agents if either is one, and otherwise as they are."""
-    first, second = probed(a), probed(b)
-    lengths = [model.length for model in (first, second) if isinstance(model, Agent)]
-    if all(is_hooked_transformer(model) and model.cfg.d_vocab_out == model.cfg.d_vocab - 1 for model in (a, b)):
-        lengths = [model.cfg.d_vocab for model in (a, b)]
-    if not lengths:
-        return first, second
-    if len(set(lengths)) > 1:
-        raise ValueError(f"{_ONE_TASK}, but one agent sorts {lengths[0]} items and the other {lengths[1]}.")
-    return _as_agent(a, lengths[0]), _as_agent(b, lengths[0])
+    """The two models as agents if either is one, and otherwise each on a single target."""
+    if not isinstance(a, Agent) and not isinstance(b, Agent):
+        a, b = with_task(a), with_task(b)
+    if (agent := next((model for model in (a, b) if isinstance(model, Agent)), None)) is None:
+        return probed(_on_one_target(a)), probed(_on_one_target(b))
+    first, second = _as_agent(a, agent.length), _as_agent(b, agent.length)
+    if first.length != second.length:
+        raise ValueError(f"{_ONE_TASK}, but one agent sorts {first.length} items and the other {second.length}.")
+    are_swap_tasks = isinstance(first.task, SwapTask) and isinstance(second.task, SwapTask)
+    if not (np.array_equal(first.task.table, second.task.table) if are_swap_tasks else first.task == second.task):
+        raise ValueError(f"{_ONE_TASK}, but their actions differ: {first.task.describe()}; {second.task.describe()}.")
+    return probed(first), probed(second)
+
+
+def _on_one_target(model: AdaptedModel) -> AdaptedModel:
+    model.adapter.warn_of_several_targets()
+    return model.for_target(next(iter(model.task.targets))) if isinstance(model, Sorter) else model
 
 
 def _as_agent(model: Any, length: int) -> Agent:
-    if isinstance(model, Agent):
-        return model
-    if not is_hooked_transformer(model) and (not isinstance(model, CompiledModel) or _sorts(model)):
+    if isinstance(model, Agent) or is_hooked_transformer(model):
+        return as_agent(model)
+    if not isinstance(probed(model), CompiledModel) or _sorts(model):
         raise ValueError(
             f"{_ONE_TASK}, but one chooses a swap and the other outputs a sequence. Compare an agent with an agent "
             "or a compiled policy, such as sortinterp.rasp.first_descent()."
@@ -277,6 +315,8 @@ def shared_inputs(a: AdaptedModel, b: AdaptedModel, inputs: Any, samples: int, s
     """`inputs` as a batch; without any, all of the longest that both models take, or `samples` of them."""
     if inputs is not None:
         return as_batch(list(inputs) if isinstance(inputs, str) else inputs).values
+    if isinstance(a, Agent) and not isinstance(a.task, SwapTask):
+        return a.task.sample(np.random.default_rng(seed), samples)
     if isinstance(a, Agent):
         are_few = math.factorial(a.length) <= samples + 1
         return permutations(a.length, samples=None if are_few else samples, seed=seed)
@@ -287,14 +327,15 @@ def shared_inputs(a: AdaptedModel, b: AdaptedModel, inputs: Any, samples: int, s
         raise ValueError(f"{_ONE_TASK}, but their vocabularies have no value in common.")
     if length < (least := max(a.adapter.min_length, b.adapter.min_length)):
         raise ValueError(f"{_ONE_TASK}, but one needs at least {least} items and they share at most {length}.")
-    task = SortingTask(int(length), len(vocab), distinct)
-    drawn = task.every_input() if task.size <= samples else task.sample(np.random.default_rng(seed), samples)
-    return np.fromiter(vocab, object, len(vocab))[drawn]
+    return np.fromiter(vocab, object, len(vocab))[InputSpace(int(length), len(vocab), distinct).at_most(samples, seed)]
 
 
 def can_be_scored(model: AdaptedModel, inputs: Inputs) -> bool:
-    """Whether `evaluate` means anything for the model: it chooses swaps, or can output each value that it is given."""
-    return isinstance(model, Agent) or set(inputs.ravel().tolist()) <= set(model.adapter.output_values or ())
+    """Whether `evaluate` means anything: an agent sorts these inputs, or a model can output each of their values."""
+    if isinstance(model, Agent):  # what a noisy task shows may hold repeats, and is then no state
+        is_state = np.diff(np.sort(indices := model.adapter.indices(inputs))).all() and indices.max() < model.length
+        return isinstance(model.task, SwapTask) and bool(is_state)
+    return set(inputs.ravel().tolist()) <= set(model.adapter.output_values or ())
 
 
 def same_outputs(a: AdaptedModel, b: AdaptedModel, inputs: Inputs) -> np.ndarray:
@@ -309,6 +350,8 @@ def same_outputs(a: AdaptedModel, b: AdaptedModel, inputs: Inputs) -> np.ndarray
 
 
 def _outputs(model: AdaptedModel, inputs: Inputs) -> np.ndarray:
+    if isinstance(model, Sorter):
+        return np.array(model(inputs), object)
     logits, values = model.output_logits(model.adapter.encode(inputs)), model.adapter.output_values
     return logits[..., 0] if values is None else np.fromiter(values, object, len(values))[logits.argmax(axis=-1)]
 

@@ -1,27 +1,34 @@
-"""Scoring a model that outputs the sorted sequence: a sorter, a compiled sort, or a bare model of that shape."""
+"""Scoring a model that outputs a sequence: a sorter on its task, or a compiled or bare model as a sort."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Shaped
 
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
+from sortinterp.models.sorter import Sorter, checked_task
+from sortinterp.probes.hooks import checked_logits
 from sortinterp.probes.inputs import as_tuples
 from sortinterp.rasp.values import in_order
 from sortinterp.tasks.inputs import as_batch
-from sortinterp.tasks.sequence import BENCHMARKS, SortingTask, benchmarks
+from sortinterp.tasks.sequence import BENCHMARKS, Indices, InputSpace, SequenceTask, benchmarks, constant_accuracy
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Values = Shaped[np.ndarray, "batch length"]
 
 SAMPLES = 10_000
 _SEED = 0x1D5  # any fixed number: every model is scored on the same inputs
 _MEANINGS = {
     "token_accuracy": "positions that are right",
+    "token_accuracy_null": "positions that the best constant answer gets right",
     "sequence_accuracy": "outputs that are wholly right",
     "all_ascending": "outputs that never descend",
     "contains_all_inputs": "outputs that hold every value of the input",
@@ -31,40 +38,64 @@ _MEANINGS = {
 
 @dataclass(frozen=True, repr=False)
 class SorterScores:
-    """How well a model outputs the sorted sequence, taking its likeliest value at each position.
+    """How often a model's answer is right. It takes the likeliest token at each position, or generates greedily.
 
     Attributes:
         token_accuracy: The share of positions that are right.
         sequence_accuracy: The share of outputs that are wholly right.
-        all_ascending: The share of outputs that never descend.
-        contains_all_inputs: The share of outputs that hold every value of their input at least once.
+        all_ascending: The share of outputs that never descend. None unless the target is `"sort"`.
+        contains_all_inputs: The share of outputs that hold every value of their input at least once. None unless the
+            target is `"sort"`.
         unique_accuracy: `sequence_accuracy` on inputs without repeats: those among the inputs given, or else up to
             10,000 more. None where there are none.
         wrong: The number of outputs with an error.
-        n_inputs: The number of inputs scored.
-        exhaustive: Whether those were all the inputs of the model's full length.
+        n_inputs: The number of inputs scored, each counted once for each target.
+        exhaustive: Whether those were all the task's inputs; for a compiled or bare model, all of its full length.
+        token_accuracy_null: The `token_accuracy` of the best answer that ignores the input, on the same inputs.
+        targets: With several targets, the scores of each by name. The other fields then pool them.
+        lengths: With mixed lengths and one target, the scores at each length.
     """
 
     token_accuracy: float
     sequence_accuracy: float
-    all_ascending: float
-    contains_all_inputs: float
+    all_ascending: float | None
+    contains_all_inputs: float | None
     unique_accuracy: float | None
     wrong: int
     n_inputs: int
     exhaustive: bool
+    token_accuracy_null: float | None = None
+    targets: dict[str, SorterScores] = field(default_factory=dict, hash=False)
+    lengths: dict[int, SorterScores] = field(default_factory=dict, hash=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The scores as flat JSON values."""
-        return dataclasses.asdict(self)
+        """The scores as flat JSON values. Each of several targets adds its two accuracies, with its name at the end."""
+        flat = {name: value for name, value in vars(self).items() if not isinstance(value, dict)}
+        for target, scores in self.targets.items():
+            flat |= {f"{name}_{target}": getattr(scores, name) for name in BENCHMARKS[:2]}
+        return flat
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each share: `metric`, `value` and `n_inputs`, after `target` and `length` where those vary."""
+        import pandas as pd
+
+        splits: dict[str, dict[Any, SorterScores]] = {"target": self.targets, "length": self.lengths}
+        for column, parts in splits.items():
+            if parts:
+                table = pd.concat({key: scores.to_frame() for key, scores in parts.items()}, names=[column])
+                return table.reset_index(column).reset_index(drop=True)
+        return pd.DataFrame(self._shares().items(), columns=["metric", "value"]).assign(n_inputs=self.n_inputs)
+
+    def _shares(self) -> dict[str, float]:
+        return {name: share for name in _MEANINGS if (share := getattr(self, name)) is not None}
 
     def _lines(self) -> tuple[str, list[tuple[str, str, str]]]:
         heading = f"Scores on {'all ' * self.exhaustive}{self.n_inputs:,} inputs, of which {self.wrong:,} are wrong"
-        shares = {name: share for name in _MEANINGS if (share := getattr(self, name)) is not None}
+        rows = [(name, share, _MEANINGS[name]) for name, share in self._shares().items()]
+        rows += [(f"target {name}", each.sequence_accuracy, "wholly right") for name, each in self.targets.items()]
+        rows += [(f"length {length}", each.sequence_accuracy, "wholly right") for length, each in self.lengths.items()]
         # Rounded down, so that only a perfect score reads as 100%.
-        return heading, [
-            (name, f"{int(share * 1e4 + 1e-9) / 1e4:.2%}", _MEANINGS[name]) for name, share in shares.items()
-        ]
+        return heading, [(name, f"{int(share * 1e4 + 1e-9) / 1e4:.2%}", words) for name, share, words in rows]
 
     def __repr__(self) -> str:
         heading, lines = self._lines()
@@ -74,77 +105,138 @@ class SorterScores:
         heading, lines = self._lines()
         left = 'style="text-align: left"'
         rows = "".join(
-            f"<tr><th {left}>{name}</th><td>{share}</td><td {left}>{words}</td></tr>" for name, share, words in lines
+            f"<tr><th {left}>{html.escape(name)}</th><td>{share}</td><td {left}>{words}</td></tr>"
+            for name, share, words in lines
         )
         return f"<table><caption>{heading}</caption>{rows}</table>"
 
 
-class SorterScorer:
-    """A model's inputs and outputs as ranks among the values that it can both read and output."""
+class _Scored(NamedTuple):
+    """A batch of one length: the model's outputs, each input's benchmarks, and which inputs have no repeats."""
 
-    def __init__(self, model: Any) -> None:
-        self.model: AdaptedModel = adapted(model)
-        adapter = self.model.adapter
-        outputs = adapter.output_values or ()
-        shared = set(adapter.vocab) & set(outputs)
+    inputs: Values
+    outputs: Values
+    results: dict[str, np.ndarray]
+    is_unique: np.ndarray
+
+
+class SorterScorer:
+    """Scores a model on one target: a sorter's own, that of `task`, or else a sort of the values it can output."""
+
+    def __init__(self, model: AdaptedModel, task: SequenceTask | None = None) -> None:
+        self.model, adapter = model, model.adapter
+        self.task = task = adapter.task or task
+        shared = set(adapter.vocab) & set(adapter.output_values or ())
         if adapter.last_only or not shared:
             raise ValueError(
                 "this model does not output one of its input values at each position, so it cannot be scored as a "
                 "sort. For a swap policy, use sortinterp.Agent.from_model first."
             )
-        length = min(adapter.max_length, len(shared)) if adapter.distinct else adapter.max_length
-        self.task = SortingTask(length, len(shared), adapter.distinct)
-        self._sortable = np.fromiter(in_order(shared), object)
-        self._ranks = {value: rank for rank, value in enumerate(in_order({*adapter.vocab, *outputs}))}
+        if task is None:
+            length = min(adapter.max_length, len(shared)) if adapter.distinct else adapter.max_length
+            self.spaces = [InputSpace(length, len(shared), adapter.distinct)]
+        else:
+            self.spaces = [task.inputs(length) for length in task.lengths]
+        self._values = np.fromiter(in_order(shared) if task is None else task.vocabulary, object)
+        ranked = in_order({*adapter.vocab, *(adapter.output_values or ())}) if task is None else task.vocabulary
+        self._ranks = {value: rank for rank, value in enumerate(ranked)}
 
-    def standard_inputs(self, *, unique: bool = False) -> Shaped[np.ndarray, "batch length"]:
-        task = dataclasses.replace(self.task, unique=unique or self.task.unique)
-        indices = task.every_input() if task.size <= SAMPLES else task.sample(np.random.default_rng(_SEED), SAMPLES)
-        return self._sortable[indices]
+    def batches(self, given: Any, *, unique: bool = False) -> list[Values]:
+        """The inputs `given`, or else the standard ones, in a batch for each length."""
+        if given is not None:
+            return [as_batch(given).values]
+        spaces = [space._replace(unique=unique or space.unique) for space in self.spaces]
+        spaces = [space for space in spaces if space.size]
+        if sum(space.size for space in spaces) <= SAMPLES:
+            return [self._values[space.every_input()] for space in spaces]
+        return [self._values[space.sample(np.random.default_rng(_SEED), SAMPLES // len(spaces))] for space in spaces]
 
-    def inputs(self, given: Any) -> Shaped[np.ndarray, "batch length"]:
-        return self.standard_inputs() if given is None else as_batch(given).values
+    def _ranks_of(self, values: Values) -> Indices:
+        return np.array([self._ranks.get(value, -1) for value in values.ravel().tolist()]).reshape(values.shape)
 
-    def outputs(self, inputs: Shaped[np.ndarray, "batch length"]) -> Shaped[np.ndarray, "batch length"]:
-        adapter = self.model.adapter
-        tokens = adapter.encode(inputs)
-        parts = chunks(len(tokens), tokens.shape[1] * len(adapter.columns))
-        choices = np.concatenate([self.model.output_logits(tokens[rows]).argmax(axis=-1) for rows in parts])
-        return np.fromiter(adapter.output_values or (), object)[choices]
+    def scored(self, inputs: Values) -> _Scored:
+        model, task = self.model, self.task
+        indices, ranks = model.adapter.indices(inputs), self._ranks_of(inputs)
+        answers = np.sort(ranks) if task is None else task.answers(ranks)
+        if isinstance(model, Sorter):
+            choices = model.predict(indices, answers)
+        else:
+            tokens = model.adapter.tokens(indices)
+            parts = chunks(len(tokens), tokens.shape[1] * len(model.adapter.columns))
+            choices = np.vstack([checked_logits(model.output_logits(tokens[rows])).argmax(axis=-1) for rows in parts])
+        outputs = np.fromiter([*(model.adapter.output_values or ()), None], object)[choices]
+        results = benchmarks(ranks, self._ranks_of(outputs), None if task is None or task.sorts else answers)
+        results["token_accuracy_null"] = np.full(len(inputs), constant_accuracy(answers))
+        return _Scored(inputs, outputs, results, np.asarray(np.diff(np.sort(ranks)).all(axis=1)))
 
-    def ranks(self, values: Shaped[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
-        return np.array([self._ranks[value] for value in values.ravel().tolist()]).reshape(values.shape)
+    def scores(self, given: Any) -> SorterScores:
+        exhaustive = given is None and sum(space.size for space in self.spaces) <= SAMPLES
+        unique = batches = list(map(self.scored, self.batches(given)))
+        if given is None and not (exhaustive or self.spaces[0].unique):
+            unique = list(map(self.scored, self.batches(None, unique=True)))
+        scores = _pooled(batches, unique, exhaustive)
+        for batch in batches if len(batches) > 1 else ():
+            length = batch.inputs.shape[1]
+            scores.lengths[length] = _pooled(
+                [batch], [each for each in unique if each.inputs.shape[1] == length], exhaustive
+            )
+        return scores
 
-    def benchmarks(self, inputs: Shaped[np.ndarray, "batch length"]) -> dict[str, np.ndarray]:
-        outputs = self.outputs(inputs)
-        return benchmarks(self.ranks(inputs), self.ranks(outputs))
 
-
-def evaluate_sorter(model: Any, inputs: Any = None) -> SorterScores:
-    """The benchmarks on `inputs`; without any, on 10,000 seeded inputs, or on all where there are no more."""
-    scorer = SorterScorer(model)
-    values, task = scorer.inputs(inputs), scorer.task
-    results, exhaustive = scorer.benchmarks(values), inputs is None and task.size <= SAMPLES
-    right = results["sequence_accuracy"]
-    unique_right = right[np.diff(np.sort(scorer.ranks(values)), axis=1).all(axis=1)]
-    if inputs is None and not (exhaustive or task.unique) and task.vocab >= task.length:
-        unique_right = scorer.benchmarks(scorer.standard_inputs(unique=True))["sequence_accuracy"]
+def _pooled(batches: list[_Scored], unique: list[_Scored], exhaustive: bool) -> SorterScores:
+    results = {name: np.concatenate([batch.results[name] for batch in batches]) for name in batches[0].results}
+    unique_right = np.concatenate([[], *(each.results["sequence_accuracy"][each.is_unique] for each in unique)])
+    shares: dict[str, Any] = dict.fromkeys(BENCHMARKS) | {name: float(each.mean()) for name, each in results.items()}
     return SorterScores(
-        **{name: float(results[name].mean()) for name in BENCHMARKS},
+        **shares,
         unique_accuracy=float(unique_right.mean()) if len(unique_right) else None,
-        wrong=int((~right).sum()),
-        n_inputs=len(values),
+        wrong=int((~results["sequence_accuracy"]).sum()),
+        n_inputs=len(results["sequence_accuracy"]),
         exhaustive=exhaustive,
     )
 
 
-def evaluate_sorter_inputs(model: Any, inputs: Any = None) -> pd.DataFrame:
-    """A row per input: `input, sequence, output, correct, token_accuracy, all_ascending, contains_all_inputs`."""
+def _scorers(model: Any, task: SequenceTask | None) -> Iterator[tuple[str, SorterScorer]]:
+    """A scorer for each target, by name."""
+    if task is not None and getattr(model, "kind", None) == "compiled":  # which has its own tokens, and one target
+        if len(names := list(checked_task(task).targets)) > 1:
+            raise ValueError(f"a compiled model has one target, and the task has {names}. Pass task.for_target(name).")
+        yield names[0], SorterScorer(model, task)
+    elif task is not None or isinstance(model, Sorter):
+        sorter = model if task is None else Sorter.from_model(model, task)
+        yield from ((name, SorterScorer(sorter.for_target(name))) for name in sorter.task.targets)
+    else:
+        yield "sort", SorterScorer(adapted(model))
+
+
+def evaluate_sorter(model: Any, inputs: Any = None, task: SequenceTask | None = None) -> SorterScores:
+    """The benchmarks on `inputs`; without any, on 10,000 seeded inputs, or on all where there are no more."""
+    inputs = None if inputs is None else as_batch(inputs).values
+    targets = {name: scorer.scores(inputs) for name, scorer in _scorers(model, task)}
+    first, *others = every = list(targets.values())
+    if not others:
+        return first
+    shares = {name: [getattr(scores, name) for scores in every] for name in _MEANINGS}
+    means: dict[str, Any] = {name: None if None in each else float(np.mean(each)) for name, each in shares.items()}
+    means |= {"wrong": sum(scores.wrong for scores in every), "n_inputs": first.n_inputs * len(every)}
+    return dataclasses.replace(first, **means, targets=targets, lengths={})
+
+
+def evaluate_sorter_inputs(model: Any, inputs: Any = None, task: SequenceTask | None = None) -> pd.DataFrame:
+    """A row per input: `input, sequence, output, correct, token_accuracy, all_ascending, contains_all_inputs`.
+
+    Only a sort has the last two. With several targets, each has its rows, and `target` comes first.
+    """
     import pandas as pd
 
-    scorer = SorterScorer(model)
-    values = scorer.inputs(inputs)
-    outputs = scorer.outputs(values)
-    results = benchmarks(scorer.ranks(values), scorer.ranks(outputs))
-    columns = {"input": np.arange(len(values)), "sequence": as_tuples(values), "output": as_tuples(outputs)}
-    return pd.DataFrame(columns | {"correct": results.pop("sequence_accuracy")} | results)
+    inputs, tables = None if inputs is None else as_batch(inputs).values, {}
+    for name, scorer in _scorers(model, task):
+        parts = []
+        for values, outputs, results, _ in map(scorer.scored, scorer.batches(inputs)):
+            del results["token_accuracy_null"]
+            columns = {"sequence": as_tuples(values), "output": as_tuples(outputs)}
+            parts.append(pd.DataFrame(columns | {"correct": results.pop("sequence_accuracy")} | results))
+        tables[name] = pd.concat(parts, ignore_index=True).reset_index(names="input")
+    if len(tables) == 1:
+        return tables.popitem()[1]
+    return pd.concat(tables, names=["target"]).reset_index("target").reset_index(drop=True)

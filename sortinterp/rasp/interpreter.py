@@ -56,6 +56,12 @@ class RASPExpr:
     def __call__(self, sequence: Any, *, causal: bool = False) -> list[Any]:
         return evaluate(self, sequence, causal=causal)
 
+    def on_batch(self, codes: np.ndarray, values: Iterable[Any]) -> list[list[Any]]:
+        """The program's value on each row of `codes`, which index `values`. A `SequenceTask` gets its answers so."""
+        steps = walk([self])
+        result = interpret(steps, Names(steps), coded(values, codes), causal=False)[id(self)]
+        return [result.row(row) for row in range(len(codes))] if isinstance(result, Column) else result.tolist()
+
     def __bool__(self) -> bool:
         raise TypeError("a RASP expression is not true or false. Write &, | and ~ in place of and, or and not.")
 

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 import sortinterp as si
+from sortinterp.models.sorter import sorter_architecture
+from sortinterp.tasks.sequence import BENCHMARKS
 from sortinterp.training.sorters.driver import step_generator
 from sortinterp.training.sorters.trainer import hoyer
+from tests.sizes import sized
 from tests.sorter_helpers import TINY, trained_sorter
 
 
@@ -132,6 +135,9 @@ def test_divergence_is_an_error():
         ({"snapshots": [11]}, "from 0 to 10"),
         ({"device": "cuda:99"}, "cuda"),
         ({"values": [1, 2]}, "vocab=5"),
+        ({"values": range(10**9)}, "limit of 4,096"),
+        ({"task": si.SequenceTask("sort", 4, 5), "unique": True}, "part of a task"),
+        ({"start": sorter_architecture(64, 10, n_layers=16, d_model=512), "batch_size": 2**16}, "Lower batch_size"),
         ({"values": [1, 1, 2, 3, 4]}, "different numbers"),
         ({"start": dataclasses.replace(TINY, attention_dir="causal")}, "bidirectional"),
         ({"start": dataclasses.replace(TINY, d_model=3), "one_hot_positions": True}, "at least 4"),
@@ -146,12 +152,73 @@ def test_training_that_cannot_go_on_says_why():
     sorter = trained_sorter()
     for start, steps, settings, message in [
         (sorter, 10, {}, "already had 300"),
+        (sorter, 1e18, {}, "steps must be from 0 to 1,000,000,000"),
+        (sorter, 310, {"task": si.SequenceTask("reverse", 4, 5)}, "Sorter.from_model"),
         (sorter, 310, {"unique": True}, "unique cannot change"),
         (sorter, 310, {"snapshots": [7]}, "past step 7"),
         (sorter.snapshots[50], 60, {}, "no optimiser state"),
     ]:
         with pytest.raises(ValueError, match=message):
             si.train_sorter(start, steps, **settings)
+
+
+def test_a_change_that_training_would_ignore_is_refused():
+    sorter = trained_sorter()
+    sorter.model.blocks[0].attn.attn_scale = 1000
+    with pytest.raises(ValueError, match="attn_scale"):
+        si.train_sorter(sorter, 310)
+
+
+def test_the_plain_task_gives_the_weights_of_no_task():
+    task = si.SequenceTask("sort", 4, 5, unique=True)
+    declared = train(5, si.sorter_config(task=task, n_layers=2, d_model=16), task=task)
+    np.testing.assert_equal(declared.network.weights(), train(5, unique=True).network.weights())
+
+
+def test_autoregressive_training_equals_a_plain_loop():
+    task = si.SequenceTask("sort", 3, 4, autoregressive=True, bos=0, separator=1, first_token=2)
+    sorter = train(6, si.sorter_config(task=task, n_layers=1, d_model=8), snapshots=[0], max_grad_norm=None)
+    model = sorter.snapshots[0].model
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(6):
+        inputs = task.training_batch(step_generator(0, step), 16) + 2
+        tokens = torch.tensor([[0, *row, 1, *sorted(row)] for row in inputs.tolist()])
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(tokens)[:, 4:-1].mT, tokens[:, 5:]).backward()
+        optimiser.step()
+    for name, expected in sorter.snapshots[0].network.weights().items():
+        if not name.endswith("b_K"):
+            np.testing.assert_allclose(sorter.network.weights()[name], expected, atol=2e-6, err_msg=name)
+    scores = si.evaluate(sorter, task.held_out()).to_dict()
+    assert {name: scores[name] for name in BENCHMARKS} == pytest.approx(
+        sorter.history.iloc[-1][[*BENCHMARKS]].to_dict()
+    )
+
+
+def test_one_model_learns_to_sort_and_to_reverse_at_mixed_lengths():
+    task = si.SequenceTask({"up": "sort", "back": "reverse"}, 3, 4, min_length=2, autoregressive=True, separator=True)
+    config = sorter_architecture(task=task, n_layers=2, n_heads=2, d_model=24)
+    sorter = train(200, config, task=task, batch_size=64, learning_rate=5e-3, measure_every=200)
+    scores = si.evaluate(sorter)
+    assert (scores.n_inputs, scores.exhaustive, scores.all_ascending) == (2 * (16 + 64), True, None)
+    assert min(scores.to_dict()[f"sequence_accuracy_{name}"] for name in task.targets) > 0.9
+    assert sorter.history.sequence_accuracy_back.iloc[-1] > 0.9 > sorter.history.sequence_accuracy_back[0]
+    assert (sorter([2, 3, 0], "up"), sorter([2, 3, 0], "back"), sorter([3, 1], "up")) == ([0, 2, 3], [0, 3, 2], [1, 3])
+    assert sorter.milestones().benchmark.tolist()[-2:] == ["sequence_accuracy_up", "sequence_accuracy_back"]
+
+
+def test_a_config_remembers_its_task_but_not_a_function():
+    task = si.SequenceTask("reverse", 4, 5)
+    assert train(0, si.sorter_config(task=task)).task == task
+    with pytest.raises(ValueError, match="Give the task again"):
+        train(0, si.sorter_config(task=si.SequenceTask(sorted, 4, 5)))
+
+
+@pytest.mark.slow
+def test_a_sorter_of_100_values_trains():
+    task = si.SequenceTask(length=sized(5, 3), vocab=100)
+    sorter = si.train_sorter(si.sorter_config(task=task, n_layers=2), sized(1500, 400), task=task, learning_rate=3e-3)
+    assert si.evaluate(sorter).sequence_accuracy > sized(0.9, 0.5)
 
 
 @pytest.mark.slow

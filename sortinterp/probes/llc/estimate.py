@@ -15,7 +15,7 @@ from sortinterp.models.sorter import Sorter
 from sortinterp.models.trained import TrainedModel
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
 from sortinterp.progress import progress_bar
-from sortinterp.training.sorters.settings import MAX_BATCH_SIZE
+from sortinterp.training.sorters.settings import MAX_BATCH_SIZE, check_batch_memory
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +46,7 @@ def estimate_llc(
 
     Args:
         model: A sorter, an agent, or with `loss` any torch module. A sorter's loss is its cross-entropy, without
-            any L1 penalty. An agent's is -log of the total probability of the correct swaps.
+            any L1 penalty. An agent's is -log of the total probability of the correct moves.
         loss: A function from the module to a scalar tensor, which may draw a minibatch on each call. Parameters
             with `requires_grad` are sampled. For a sorter, an agent or a compiled model, the module is its `.model`.
         nbeta: The number of samples times the inverse temperature; n / log n is usual, and 46 is that for 256.
@@ -77,13 +77,15 @@ def estimate_llc(
 
     with (
         torch.inference_mode(False),
-        _objective(model, loss, batch_size, settings.seed) as objective,
+        _objective(model, loss, batch_size, settings) as objective,
         progress_bar(settings.steps, "sampling", "step", progress, leave=False) as bar,
     ):
         return sample(objective, settings, bar.update)
 
 
-def _objective(model: Any, loss: Any, batch_size: int | None, seed: int) -> AbstractContextManager[Objective]:
+def _objective(
+    model: Any, loss: Any, batch_size: int | None, settings: SGLDSettings
+) -> AbstractContextManager[Objective]:
     import torch
 
     from sortinterp.probes.llc.sampler import module_objective, task_objective
@@ -94,15 +96,17 @@ def _objective(model: Any, loss: Any, batch_size: int | None, seed: int) -> Abst
         check_finite(model.network.weights())
     if loss is None and isinstance(model, Sorter | Agent):
         size = checks.whole("batch_size", BATCH_SIZE if batch_size is None else batch_size, 1, MAX_BATCH_SIZE)
-        return nullcontext(task_objective(model, size, seed))
+        inputs = size * settings.chains
+        check_batch_memory(model.network.architecture, model.adapter.n_positions(), inputs, "batch_size or chains")
+        return nullcontext(task_objective(model, size, settings.seed))
     if not callable(loss):
         raise ValueError(
             "only sorters and agents have a loss of their own. Pass loss=, a function from the module to a scalar "
-            f"tensor, in place of {loss!r}."
+            f"tensor, in place of {loss!r}. Or declare the task: sortinterp.Sorter.from_model(model, task=...)."
         )
     if batch_size is not None:
         raise ValueError("batch_size does nothing beside loss=. Draw the batch inside that function.")
-    return module_objective(model.model if isinstance(model, AdaptedModel) else model, loss, seed)
+    return module_objective(model.model if isinstance(model, AdaptedModel) else model, loss, settings.seed)
 
 
 @checks.shows_settings(estimate_llc)
@@ -162,6 +166,3 @@ def llc_over_training(model: Any, *, progress: bool | None = None, **settings: A
             rows.append({"step": step} | estimate_llc(models[step], progress=False, **settings).to_dict())
             bar.update()
     return pd.DataFrame(rows)
-
-
-listed = checks.one_or_more

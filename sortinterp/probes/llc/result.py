@@ -6,12 +6,15 @@ import dataclasses
 import html
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
 from sortinterp import checks
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 DISAGREEMENT = 0.2  # the most that the standard error over chains may be, as a share of the estimate
 DRIFT = 0.4  # the most that the trace may clearly rise or fall over the draws, as a share of the estimate
@@ -135,6 +138,15 @@ class LLCEstimate:
         """The estimate, its verdict and its settings, as one row of a table."""
         verdict = {"llc": self.mean, "std": self.std, "reliable": self.reliable, "warnings": " ".join(self.warnings)}
         return verdict | dataclasses.asdict(self.settings)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each `chain` and `step`, with `burn_in`, `loss`, `baseline` and `excess`."""
+        import pandas as pd
+
+        chain, step = np.indices(self.traces.shape).reshape(2, -1)
+        labels = {"chain": chain, "step": step, "burn_in": step < self.settings.burn_in}
+        numbers = {"loss": self.traces.ravel(), "baseline": self.baseline[step], "excess": self.excess.ravel()}
+        return pd.DataFrame(labels | numbers)
 
     def __repr__(self) -> str:
         spread = f" (std {self.std:.2g} over {self.settings.chains} chains)" if self.std == self.std else ""

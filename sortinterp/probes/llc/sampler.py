@@ -1,5 +1,6 @@
 """Stochastic gradient Langevin dynamics around a model's weights. Importing this module imports torch."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,11 +11,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.sorter import Sorter
-from sortinterp.models.stacked import FlatWeights, forward_for
+from sortinterp.models.stacked import FlatWeights, forward_for, module_forward
 from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
-from sortinterp.training.sorters.trainer import POSITIONS, sorting_loss
+from sortinterp.probes.tables import check_size
+from sortinterp.training.sorters.trainer import POSITIONS, answer_loss
 
 NOISE, BATCHES = range(2)  # the purposes that an estimate draws random numbers for
 _CHECK_EVERY = 50  # looking for a divergence makes the host wait for the device
@@ -42,6 +45,7 @@ def stream_seed(seed: int, purpose: int) -> int:
 def sample(objective: Objective, settings: SGLDSettings, on_steps: Callable[[int], object]) -> LLCEstimate:
     """Run all chains as one batch: w += -(step_size / 2) (nbeta grad L + localization (w - w*)) + N(0, step_size)."""
     origin, half_step = objective.origin, settings.step_size / 2
+    check_size(f"{settings.chains:,} chains", 3 * settings.chains * origin.nbytes, "Pass fewer chains.", 64e9)
     weights = origin.repeat(settings.chains, 1).requires_grad_()
     noise = torch.empty_like(weights)
     generator = torch.Generator(origin.device).manual_seed(stream_seed(settings.seed, NOISE))
@@ -76,41 +80,59 @@ def _gradient(losses: Float[Tensor, " chain"], weights: Float[Tensor, "chain wei
     return gradient
 
 
-SORTER_LOSS = "cross-entropy against the sorted input, without any L1 penalty"
-AGENT_LOSS = "-log of the total probability of the correct swaps, on uniform unsorted permutations"
-
-
 def move_loss(
-    logits: Float[Tensor, "copies batch 1 action"], correct: Bool[Tensor, "batch action"]
+    adapter: Adapter,
+    logits: Float[Tensor, "copies batch position d_vocab_out"],
+    correct: Bool[np.ndarray, "batch action"],
 ) -> Float[Tensor, " copies"]:
     """The mean of -log P(the chosen move is correct)."""
-    right = logits.masked_fill(~correct[:, None], -math.inf)
-    return (logits.logsumexp(dim=-1) - right.logsumexp(dim=-1)).mean(dim=(1, 2))
+    scores = adapter.outputs(logits) / adapter.temperature
+    right = scores.masked_fill(torch.from_numpy(~correct[:, None]).to(logits.device), -math.inf)
+    return (scores.logsumexp(dim=-1) - right.logsumexp(dim=-1)).mean(dim=(1, 2))
+
+
+def _examples(model: Sorter | Agent, generator: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A random batch of tokens, with a sorter's answers or an agent's correct moves."""
+    if isinstance(model, Sorter):
+        return model.task.examples(generator, count)
+    states = model.swap_task.sample(generator, count)
+    return model.adapter.tokens(model.swap_task.observe(generator, states)), model.swap_task.correct(states)
+
+
+def _loss_in_words(model: Sorter | Agent) -> str:
+    if isinstance(model, Sorter):
+        answer = "sorted input" if model.task.sorts else "task's answer"
+        return f"cross-entropy against the {answer}, without any L1 penalty"
+    moves = "moves" if model.swap_task.swaps is None else "swaps"
+    return f"-log of the total probability of the correct {moves}, on uniform unsorted permutations"
 
 
 def task_objective(model: Sorter | Agent, batch_size: int, seed: int) -> Objective:
     """The model's loss on fresh batches of its task, which all chains and the baseline share."""
-    network, adapter = model.network, model.adapter
+    network, description = model.network, _loss_in_words(model)
     device = model.model.W_E.device if network.is_built else torch.device("cpu")
     weights = {name: torch.from_numpy(array).to(device) for name, array in sorted(network.weights().items())}
+    forward = forward_for(network)
+    if network.is_built and len(untied := dict(model.model.named_parameters())) < len(weights):
+        weights = {name: weights[name] for name in sorted(untied)}  # a tied weight is sampled once
+        forward = functools.partial(module_forward, model.model)
     fixed = {POSITIONS: weights.pop(POSITIONS)} if model.training.settings.get("one_hot_positions") else {}
-    layout, forward = FlatWeights(weights), forward_for(network)
+    layout = FlatWeights(weights)
     origin, generator = layout.flatten(weights), np.random.default_rng(stream_seed(seed, BATCHES))
-    criterion = sorting_loss if isinstance(model, Sorter) else move_loss
-
-    def loss_at(flat: Float[Tensor, "copies weights"], tokens: Tensor, answers: Tensor) -> Float[Tensor, " copies"]:
-        stack = layout.split(flat) | {name: each.expand(len(flat), -1, -1) for name, each in fixed.items()}
-        return criterion(adapter.outputs(forward(stack, tokens).logits) / adapter.temperature, answers)
+    criterion = answer_loss if isinstance(model, Sorter) else move_loss
 
     def losses(flat: Float[Tensor, "chain weights"]) -> tuple[Tensor, Tensor]:
-        inputs = model.task.sample(generator, batch_size)
-        answers = inputs if isinstance(model, Sorter) else model.task.correct(inputs)
-        batch = [torch.from_numpy(array).to(device) for array in (adapter.tokens(inputs), answers)]
-        with torch.no_grad():
-            baseline = loss_at(origin[None], *batch)[0]
-        return loss_at(flat, *batch), baseline
+        tokens, answers = _examples(model, generator, batch_size)
 
-    return Objective(origin, losses, SORTER_LOSS if isinstance(model, Sorter) else AGENT_LOSS)
+        def loss_at(copies: Float[Tensor, "copies weights"]) -> Float[Tensor, " copies"]:
+            stack = layout.split(copies) | {name: each.expand(len(copies), -1, -1) for name, each in fixed.items()}
+            return criterion(model.adapter, forward(stack, torch.from_numpy(tokens).to(device)).logits, answers)
+
+        with torch.no_grad():
+            baseline = loss_at(origin[None])[0]
+        return loss_at(flat), baseline
+
+    return Objective(origin, losses, description)
 
 
 class _WithLoss(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Training a sorter: cross-entropy against the sorted input, with an optional L1 penalty on the residual stream."""
+"""Training a sorter: cross-entropy against its task's answer, with an optional L1 penalty on the residual stream."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sortinterp import checks
+from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Network, check_finite, initial_weights
-from sortinterp.models.sorter import Sorter, sorter_adapter, sorter_architecture, sorter_config
+from sortinterp.models.sorter import Sorter, recorded_task, sorter_architecture, sorter_config
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
+from sortinterp.tasks.sequence import SequenceTask
 from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
-from sortinterp.training.sorters.settings import SorterSettings
+from sortinterp.training.sorters.settings import MAX_STEPS, SorterSettings
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
@@ -32,18 +34,20 @@ def train_sorter(
     config: HookedTransformerConfig | Architecture | Sorter | None = None,
     steps: int = 300,
     *,
+    task: SequenceTask | None = None,
     seed: int | None = None,
     device: Any = None,
     snapshots: Iterable[int] = (),
     progress: bool | None = None,
     **settings: Any,
 ) -> Sorter:
-    """Train a transformer to output its input sorted, by AdamW on fresh random batches.
+    """Train a transformer to output its input sorted, or on another task, by AdamW on fresh random batches.
 
     Args:
         config: From `sorter_config`; the paper's unless given. Or a sorter, whose training goes on from its current
             weights, with its own settings but for those given here. It is left as it is.
         steps: The optimiser steps in all, counting any that the sorter has had.
+        task: A `SequenceTask`. By default it is the one given to `sorter_config`, or else a sort in one pass.
         seed: Decides the first weights and every batch; 0 unless given.
         device: Where to train; the CPU unless given. The sorter comes back on the CPU.
         snapshots: Steps at which to keep the model, in `sorter.snapshots`.
@@ -68,10 +72,11 @@ def train_sorter(
     checks.known_settings(settings, SorterSettings.names())
     seed = None if seed is None else checks.seed(seed)
     if isinstance(config, Sorter):
-        start = _continued(config, seed, settings)
+        start = _continued(config, seed, settings, task)
     else:
-        start = initial_sorter(_architecture(config), seed or 0, SorterSettings(**settings))
-    steps, done, device = checks.whole("steps", steps), start.training.steps, checked_device(device)
+        task = recorded_task(config) if task is None else task
+        start = initial_sorter(_architecture(config, task), seed or 0, SorterSettings(**settings), task)
+    steps, done, device = checks.whole("steps", steps, 0, MAX_STEPS), start.training.steps, checked_device(device)
     if steps < done:
         raise ValueError(f"steps is the total, and this sorter has already had {done:,}. Pass more than that.")
     kept = checked_snapshots(snapshots, steps)
@@ -81,43 +86,54 @@ def train_sorter(
         return train_from(start, steps, snapshots=kept, device=device, on_steps=bar.update)
 
 
-def _architecture(config: Any) -> Architecture:
+def _architecture(config: Any, task: SequenceTask | None) -> Architecture:
     if config is None or isinstance(config, Architecture):
-        return config or sorter_architecture()
+        return config or sorter_architecture(task=task)
     if not hasattr(config, "d_vocab_out"):
         raise TypeError(
             f"expected a config from sortinterp.sorter_config, or a sorter, but got {type(config).__name__}. "
-            "For another model's shape, use sorter_config(like=model)."
+            "For another model's shape, use sorter_config(like=model); to train it on, Sorter.from_model(model, task=)."
         )
     return Architecture.from_config(config)
 
 
-def initial_sorter(architecture: Architecture, seed: int, settings: SorterSettings) -> Sorter:
+def initial_sorter(
+    architecture: Architecture, seed: int, settings: SorterSettings, task: SequenceTask | None = None
+) -> Sorter:
     """The untrained sorter from which a run with this seed starts."""
-    task, generator = settings.task(architecture), np.random.default_rng([_WEIGHTS, seed])
-    weights = initial_weights(architecture, generator.standard_normal)
+    task = settings.task(architecture, task)
+    weights = initial_weights(architecture, np.random.default_rng([_WEIGHTS, seed]).standard_normal)
     if settings.one_hot_positions:
-        weights["pos_embed.W_pos"] = np.eye(task.length, architecture.d_model, dtype=np.float32)
-    adapter = sorter_adapter(task.length, settings.values or tuple(range(task.vocab)), settings.unique)
-    return Sorter(Network(architecture, weights), adapter, Training(("supervised",), 0, seed, settings.to_json()))
+        weights["pos_embed.W_pos"] = np.eye(architecture.n_ctx, architecture.d_model, dtype=np.float32)
+    settings = dataclasses.replace(settings, unique=task.unique, values=settings.values or task.values)
+    record = Training(("supervised",), 0, seed, settings.to_json())
+    return Sorter(Network(architecture, weights), Adapter.for_sorter(task, architecture), record)
 
 
-def _continued(sorter: Sorter, seed: int | None, changes: dict[str, Any]) -> Sorter:
+def _continued(sorter: Sorter, seed: int | None, changes: dict[str, Any], task: SequenceTask | None) -> Sorter:
     """A copy of `sorter` to go on from, with the changed settings."""
     record = sorter.training
     if record.steps and not record.state:
         raise ValueError(
             "this sorter holds no optimiser state, as snapshots and pretrained sorters do not, so its training cannot "
-            f"go on. Train afresh with seed={record.seed} and the settings in sorter.training.settings."
+            f"go on. Train afresh with seed={record.seed} and the settings in sorter.training.settings, or start a new "
+            "run from its weights: train_sorter(sortinterp.Sorter.from_model(sorter))."
         )
-    old, new = SorterSettings(**record.settings), SorterSettings(**record.settings | changes)
+    if alteration := sorter.network.alteration():
+        raise ValueError(f"training would ignore a change to this sorter: {alteration}. Undo that first.")
+    so_far = record.settings or {"unique": sorter.task.unique, "values": sorter.task.values}
+    old, new = SorterSettings(**so_far), SorterSettings(**so_far | changes)
     for name in ("unique", "one_hot_positions", "values"):
         if getattr(old, name) != getattr(new, name):
             raise ValueError(f"{name} cannot change once training has begun. Train a new sorter from a config.")
     check_finite(sorter.network.weights())
-    record = dataclasses.replace(record, seed=(record.seed or 0) if seed is None else seed, settings=new.to_json())
+    new.task(sorter.network.architecture, sorter.task)
+    seed = (record.seed or 0) if seed is None else seed
+    record = dataclasses.replace(record, methods=("supervised",), seed=seed, settings=new.to_json())
     start = Sorter(sorter.network.copy(), sorter.adapter, record)
     start.snapshots = {step: snapshot.stripped() for step, snapshot in sorter.snapshots.items()}
+    if task is not None:
+        start.restore_task(task)
     return start
 
 
@@ -134,17 +150,18 @@ def train_from(
 
     record, architecture = start.training, start.network.architecture
     settings = SorterSettings(**record.settings)
-    trainer = Trainer(start.network.copy(), settings, record.state, device)
+    trainer = Trainer(start.network.copy(), start.adapter, settings, record.state, device)
     history, kept = {name: list(column) for name, column in record.history.items()}, {}
+    wanted = set(snapshots)
     for step in range(record.steps, steps + 1):
         is_new = step > record.steps or not history
-        if is_new and (settings.is_measured(step) or step in snapshots or step == steps):
+        if is_new and (settings.is_measured(step) or step in wanted or step == steps):
             for name, value in _measured(trainer, step).items():
                 history.setdefault(name, []).append(value)
-        if step in snapshots:
+        if step in wanted:
             kept[step] = Network(architecture, trainer.weights())
         if step < steps:
-            trainer.update(step, trainer.task.training_batch(step_generator(record.seed, step), settings.batch_size))
+            trainer.update(step, step_generator(record.seed, step))
             if on_steps is not None:
                 on_steps(1)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from sortinterp import checks
 from sortinterp.models.architecture import Architecture
-from sortinterp.tasks.inputs import as_batch
-from sortinterp.tasks.permutations import checked_length
-from sortinterp.tasks.sequence import SortingTask
+from sortinterp.models.configs import within_size_limit
+from sortinterp.models.sorter import check_fits_task, checked_task
+from sortinterp.tasks.sequence import SequenceTask, checked_values
 
+MAX_STEPS = 10**9
 MAX_BATCH_SIZE = 2**16
+MAX_BATCH_BYTES = 128 * 10**9
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class SorterSettings:
         if self.max_grad_norm is not None:
             checked["max_grad_norm"] = checks.real("max_grad_norm", self.max_grad_norm, 0, above=True)
         if self.values is not None:
-            checked["values"] = _ascending(self.values)
+            checked["values"] = checked_values(self.values)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -56,36 +57,37 @@ class SorterSettings:
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"values": self.values and list(self.values)}
 
-    def task(self, architecture: Architecture) -> SortingTask:
-        """The task that a model of this shape is trained on. Refuses a shape that cannot serve."""
-        length, vocab = checked_length(architecture.n_ctx), architecture.d_vocab_out
-        if architecture.attention_dir != "bidirectional" or not architecture.n_layers:
-            raise ValueError(
-                "a sorter needs bidirectional attention, since its first output depends on its last input. "
-                "Make the config with sortinterp.sorter_config."
-            )
-        if vocab > architecture.d_vocab:
-            raise ValueError(
-                f"a sorter cannot output {vocab} values and read only {architecture.d_vocab}. Lower d_vocab_out."
-            )
-        if self.values is not None and len(self.values) != vocab:
-            raise ValueError(f"there are {len(self.values)} values, but the config has vocab={vocab}. Make them agree.")
+    def task(self, architecture: Architecture, given: SequenceTask | None = None) -> SequenceTask:
+        """The task `given`, or else the plain sort for a model of this shape. Refuses a shape that cannot serve."""
+        if given is None:
+            sizes = architecture.n_ctx, architecture.d_vocab_out
+            task = SequenceTask("sort", *sizes, unique=self.unique, values=self.values)
+        else:
+            task = checked_task(given)
+            if self.unique > task.unique or self.values not in (None, task.vocabulary):
+                raise ValueError(f"unique and values are part of a task, and differ from {task}. Set them there.")
+        check_fits_task(architecture, task)
+        if not architecture.n_layers:
+            raise ValueError("a sorter needs at least one layer. Make the config with sortinterp.sorter_config.")
         if self.one_hot_positions and "pos_embed.W_pos" not in architecture.parameter_shapes():
             raise ValueError("one_hot_positions needs a position embedding, and this config has none.")
-        if self.one_hot_positions and architecture.d_model < length:
+        if self.one_hot_positions and architecture.d_model < architecture.n_ctx:
             raise ValueError(
-                f"one-hot positions need a d_model of at least {length}, but it is {architecture.d_model}."
+                f"one-hot positions need a d_model of at least {architecture.n_ctx}, but it is {architecture.d_model}."
             )
-        return SortingTask(length, vocab, self.unique)
+        check_batch_memory(within_size_limit(architecture), task.n_positions, self.batch_size, "batch_size")
+        return task
 
     def is_measured(self, step: int) -> bool:
         """Whether the history gets a row at `step`. By default rows thin out, as learning slows."""
         return step % (self.measure_every or (5 if step <= 300 else 25 if step <= 2000 else 100)) == 0
 
 
-def _ascending(values: Any) -> tuple[Any, ...]:
-    items = as_batch(list(values) if isinstance(values, str | set | frozenset) else values).values.ravel().tolist()
-    are_numbers = all(isinstance(item, numbers.Real) and item == item for item in items)
-    if not (are_numbers or all(isinstance(item, str) for item in items)) or len(set(items)) < len(items):
-        raise ValueError(f"values must be different numbers or different strings, but got {values!r}.")
-    return tuple(sorted(items))
+def check_batch_memory(architecture: Architecture, positions: int, inputs: int, setting: str) -> None:
+    """Refuse a backward pass on so many `inputs` that their activations would not fit in memory."""
+    size = 4 * inputs * max(1, architecture.n_layers) * architecture.activation_floats(positions)
+    if size > MAX_BATCH_BYTES:
+        raise ValueError(
+            f"one step would take about {size / 1e9:,.0f} GB, and the limit is {MAX_BATCH_BYTES / 1e9:.0f} GB. "
+            f"Lower {setting}."
+        )

@@ -11,22 +11,25 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from sortinterp.models.adapter import Adapter
 from sortinterp.models.network import Network, Weights
 from sortinterp.models.protocol import chunks
+from sortinterp.models.sorter import greedy_answers
 from sortinterp.models.stacked import FlatWeights, ForwardResult, forward_for
-from sortinterp.tasks.sequence import benchmarks
+from sortinterp.tasks.sequence import Indices, benchmarks
 from sortinterp.training.sorters.settings import SorterSettings
 
 POSITIONS = "pos_embed.W_pos"
 _MOMENTS = ("first_moment", "second_moment")
 
 
-def sorting_loss(
-    logits: Float[Tensor, "copies batch position value"], tokens: Int[Tensor, "batch position"]
+def answer_loss(
+    adapter: Adapter, logits: Float[Tensor, "copies batch position d_vocab_out"], answers: Indices
 ) -> Float[Tensor, " copies"]:
-    """The mean cross-entropy of each position against the sorted input."""
-    targets = tokens.sort(dim=1).values.expand(len(logits), -1, -1)
-    return -logits.log_softmax(dim=-1).gather(-1, targets[..., None]).mean(dim=(1, 2, 3))
+    """The mean cross-entropy of the output positions against the answers, among all of the model's logits."""
+    outputs = logits[:, :, adapter.output_slice(logits.shape[2])]
+    targets = torch.from_numpy(answers + adapter.columns[0]).to(logits.device).expand(len(logits), -1, -1)
+    return -outputs.log_softmax(dim=-1).gather(-1, targets[..., None]).mean(dim=(1, 2, 3))
 
 
 def residual_l1(residuals: Sequence[Tensor]) -> Float[Tensor, ""]:
@@ -48,10 +51,11 @@ class Trainer:
 
     @torch.inference_mode(False)
     def __init__(
-        self, network: Network, settings: SorterSettings, state: Mapping[str, np.ndarray], device: str
+        self, network: Network, adapter: Adapter, settings: SorterSettings, state: Mapping[str, np.ndarray], device: str
     ) -> None:
         self.settings, self.architecture, self.device = settings, network.architecture, device
-        self.task = settings.task(self.architecture)
+        assert adapter.task is not None
+        self.adapter, self.task = adapter, adapter.task
         self._forward = forward_for(network)
         if network.is_built:
             network.module.to(device, print_details=False)  # for its masks
@@ -61,19 +65,24 @@ class Trainer:
         self._flat = self._layout.flatten(weights).to(device).requires_grad_()
         zeros = np.zeros(len(self._flat))
         self._moments = [torch.tensor(state.get(name, zeros)).to(self._flat.detach()) for name in _MOMENTS]
-        self._held_out = self.task.held_out()
+        self._held_out = [
+            (name, inputs, self.task.answers(inputs, name))
+            for inputs in map(self.task.held_out, self.task.lengths)
+            for name in self.task.targets
+        ]
 
-    def _run(self, tokens: Int[Tensor, "batch position"]) -> ForwardResult:
+    def _run(self, tokens: Int[np.ndarray, "batch position"]) -> ForwardResult:
         fixed = {name: torch.from_numpy(array).to(self.device)[None] for name, array in self._fixed.items()}
-        return self._forward(self._layout.split(self._flat[None]) | fixed, tokens)
+        return self._forward(self._layout.split(self._flat[None]) | fixed, torch.from_numpy(tokens).to(self.device))
 
     @torch.inference_mode(False)
-    def update(self, step: int, batch: Int[np.ndarray, "batch length"]) -> None:
-        """Take the optimiser step that follows `step` earlier ones."""
-        tokens, settings = torch.from_numpy(batch).to(self.device), self.settings
+    def update(self, step: int, generator: np.random.Generator) -> None:
+        """Take the optimiser step that follows `step` earlier ones, on a batch from `generator`."""
+        settings = self.settings
+        tokens, answers = self.task.examples(generator, settings.batch_size, training=True)
         with torch.enable_grad():
             logits, residuals = self._run(tokens)
-            loss = sorting_loss(logits, tokens)[0]
+            loss = answer_loss(self.adapter, logits, answers)[0]
             if settings.l1:
                 loss = loss + settings.l1 * residual_l1(residuals)
             (gradient,) = torch.autograd.grad(loss, self._flat)
@@ -86,24 +95,44 @@ class Trainer:
                 lr=settings.learning_rate, weight_decay=settings.weight_decay,
             )  # fmt: skip
 
-    @torch.no_grad()
     def measure(self) -> dict[str, float]:
-        """A row of the history, on the held-out inputs."""
-        outputs, sums = [], np.zeros(3)
-        for rows in chunks(len(self._held_out), self.architecture.activation_floats(self.task.length), budget=2**21):
-            tokens = torch.from_numpy(self._held_out[rows]).to(self.device)
-            logits, residuals = self._run(tokens)
+        """A row of the history, on the held-out inputs. Each length and each target weighs the same."""
+        rows: dict[str, list[dict[str, float]]] = {}
+        for name, inputs, answers in self._held_out:
+            rows.setdefault(name, []).append(self._measure_one(name, inputs, answers))
+        every = [row for of_target in rows.values() for row in of_target]
+        means = {column: float(np.mean([row[column] for row in every])) for column in every[0]}
+        for name in rows if len(rows) > 1 else ():
+            means[f"sequence_accuracy_{name}"] = float(np.mean([row["sequence_accuracy"] for row in rows[name]]))
+        return means
+
+    @torch.no_grad()
+    def _measure_one(self, target: str, inputs: Indices, answers: Indices) -> dict[str, float]:
+        adapter, shape = Adapter.for_sorter(self.task.for_target(target), self.architecture), self.architecture
+        tokens = self.task.joined(inputs, answers[:, :-1], target)
+        positions, outputs, sums = tokens.shape[1], [], np.zeros(3)
+
+        def choices(logits: Float[Tensor, "1 batch position d_vocab_out"]) -> Indices:
+            return logits[0, :, adapter.output_slice(positions)].argmax(dim=-1).cpu().numpy()
+
+        for rows in chunks(len(tokens), shape.activation_floats(positions), budget=2**21):
+            logits, residuals = self._run(tokens[rows])
             stream = torch.cat(residuals)
-            means = [sorting_loss(logits, tokens)[0], stream.abs().mean(), hoyer(stream).mean()]
-            sums += len(tokens) * np.array([mean.item() for mean in means])
-            outputs.append(logits[0].argmax(dim=-1).cpu().numpy())
-        loss, size, sparsity = sums / len(self._held_out)
-        summed = self.architecture.n_layers * self.settings.batch_size * self.task.length * self.architecture.d_model
-        scores = {name: each.mean() for name, each in benchmarks(self._held_out, np.concatenate(outputs)).items()}
+            means = [answer_loss(adapter, logits, answers[rows])[0], stream.abs().mean(), hoyer(stream).mean()]
+            sums += logits.shape[1] * np.array([mean.item() for mean in means])
+
+            def choose(guessed: np.ndarray, forced: np.ndarray = tokens[rows], known: Tensor = logits) -> Indices:
+                readable = np.minimum(guessed, shape.d_vocab - 1)
+                return choices(known if np.array_equal(guessed, forced) else self._run(readable).logits)
+
+            outputs.append(greedy_answers(adapter, choose, inputs[rows], answers[rows]))
+        loss, size, sparsity = sums / len(tokens)
+        summed = shape.n_layers * self.settings.batch_size * positions * shape.d_model
+        scores = benchmarks(inputs, np.concatenate(outputs), None if self.task.sorts else answers)
         return {
             "loss": loss,
             "penalty": self.settings.l1 * size * summed,
-            **scores,
+            **{name: each.mean() for name, each in scores.items()},
             "residual_size": size,
             "sparsity": sparsity,
         }

@@ -1,0 +1,113 @@
+"""Models come in as TransformerLens's bridges, and go out to TransformerLens 4."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+import sortinterp as si
+
+TASK = si.SequenceTask("sort", 3, 5, autoregressive=True, bos=0, separator=1, first_token=2)
+TOKENS = torch.tensor(TASK.tokens(TASK.every_input()))
+SIZES = {"vocab_size": 7, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES |= {"max_position_embeddings": 8, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+NATIVE = {"d_model": 16, "d_head": 4, "n_heads": 2, "n_layers": 2, "n_ctx": 8, "d_vocab": 7, "initializer_range": 0.3}
+ignore_chance = pytest.mark.filterwarnings("ignore::sortinterp.models.sorter.AtChanceWarning")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        yield
+
+
+def bridged(model):
+    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
+
+
+@functools.cache
+def trained_gpt2():
+    """A bridge around a GPT-2 with dropout, left in training mode."""
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**SIZES | {"initializer_range": 0.1, "hidden_size": 32})
+    )
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(120):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(TOKENS).logits[:, 4:-1].mT, TOKENS[:, 5:]).backward()
+        optimiser.step()
+    return bridged(model)
+
+
+def test_a_gpt2_with_dropout_is_scored_as_it_generates():
+    bridge = trained_gpt2().train()
+    assert not torch.equal(bridge(TOKENS), bridge(TOKENS))
+    state = torch.get_rng_state()
+    scores = si.evaluate(si.Sorter.from_model(bridge, task=TASK))
+    assert bridge.original_model.training
+    assert torch.equal(state, torch.get_rng_state())
+    tokens = TOKENS[:, :5]
+    for _ in range(3):
+        tokens = torch.cat([tokens, bridge.eval()(tokens)[:, -1:].argmax(dim=-1)], dim=1)
+    assert scores.sequence_accuracy == (tokens == TOKENS).all(dim=1).double().mean().item() > 0.9
+
+
+def test_its_patches_equal_hooks_on_the_hugging_face_model():
+    bridge, clean, corrupted = trained_gpt2().train(), [4, 0, 2], [1, 3, 3]
+    sorter = si.Sorter.from_model(bridge, task=TASK)
+    assert si.patch(sorter, clean, clean, site="mlp_out").value.abs().max() == 0
+    table = si.patch(sorter, clean, corrupted, site="mlp_out", metric=lambda logits: logits.sum())
+    model = bridge.eval().original_model
+    ours, theirs = (torch.tensor(TASK.tokens(each))[:, :-1] for each in (clean, corrupted))
+    for layer, position, effect in table[["layer", "position", "value"]].itertuples(index=False):
+        mlp, kept = model.transformer.h[layer].mlp, []
+        with mlp.register_forward_hook(lambda _mlp, _inputs, output, kept=kept: kept.append(output)):
+            model(theirs)
+        here = (torch.arange(7) == position + 1)[:, None]
+        with mlp.register_forward_hook(lambda _mlp, _inputs, output, kept=kept, here=here: kept[0].where(here, output)):
+            assert effect == pytest.approx(model(ours).logits[0, 4:, 2:].sum().item(), abs=1e-3)
+    assert (len(table), table.value.nunique() > 5) == (2 * 7, True)
+
+
+@ignore_chance
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bridged(
+            transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=8, num_key_value_heads=1))
+        ),
+        lambda: bridged(transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SIZES, intermediate_size=8))),
+        lambda: TransformerBridge.boot_native(NATIVE),
+        lambda: TransformerBridge.boot_native(NATIVE | {"attn_only": True, "normalization_type": None}),
+        lambda: TransformerBridge.boot_native(NATIVE | {"positional_embedding_type": "rotary", "gated_mlp": True}),
+    ],
+)
+def test_other_bridges_are_copied_and_saved_with_their_logits(make, tmp_path):
+    bridge = make().eval()
+    sorter = si.load(si.Sorter.from_model(bridge, task=TASK).save(tmp_path / "copy.safetensors"))
+    np.testing.assert_allclose(sorter.logits(TASK.every_input()), bridge(TOKENS)[:, 4:-1, 2:].detach(), atol=1e-4)
+
+
+@ignore_chance
+def test_a_hugging_face_model_needs_no_bridge_and_is_left_as_it_was():
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES)).eval()
+    before, sorter = repr(model), si.Sorter.from_model(model, task=TASK)
+    assert repr(model) == before
+    torch.testing.assert_close(sorter.model(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_bridge_whose_copy_would_differ_is_refused():
+    hooked = TransformerBridge.boot_native(NATIVE)
+    hooked.add_hook("blocks.0.hook_resid_post", lambda value, hook: value * 0)
+    opt = transformers.OPTForCausalLM(transformers.OPTConfig(**SIZES, ffn_dim=8, word_embed_proj_dim=16))
+    for model in (hooked, opt):
+        with pytest.raises(ValueError, match="cannot be copied into a HookedTransformer"):
+            si.Sorter.from_model(model, task=TASK)
+    with pytest.raises(TypeError, match=r"Sorter\.from_model"):
+        si.capture(hooked)
