@@ -20,13 +20,9 @@ from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.network import Network, Weights, check_finite
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
-from sortinterp.tasks.swap import SwapTask
+from sortinterp.tasks.swap import States, SwapTask
 from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
-from sortinterp.training.ppo.runs import (
-    architecture_to_train,
-    check_agent_architecture,
-    initial_agent,
-)
+from sortinterp.training.ppo.runs import architecture_and_task, initial_agent
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
@@ -49,6 +45,7 @@ def imitate(
     config: HookedTransformerConfig | Architecture | Agent,
     steps: int | float | str = 2000,
     *,
+    task: SwapTask | None = None,
     seed: int | None = None,
     learning_rate: float = 3e-3,
     anneal_lr: bool = True,
@@ -63,6 +60,8 @@ def imitate(
     Args:
         config: A config from `agent_config`, or an agent whose weights to start from. That agent is left as it is.
         steps: The Adam steps of this call, each on a fresh batch.
+        task: By default the config's or the agent's. With noise or hidden items, the agent is shown an observation
+            and taught the moves that are correct for the state behind it.
         seed: Decides the batches, and the first weights, which are those of `train_agent` with the same seed.
             It is the agent's own, or 0, unless given.
         learning_rate: Adam's.
@@ -85,7 +84,7 @@ def imitate(
         >>> agent.sort([4, 1, 5, 3, 2]).sorted, agent.training.methods
         (True, ('imitation',))
     """
-    architecture = trainable_architecture(config)
+    architecture, trained_on = architecture_and_task(config, task)
     steps = checks.whole("steps", steps, 0, MAX_STEPS)
     kept, seed = checked_snapshots(snapshots, steps), stage_seed(config, seed)
     settings: dict[str, Any] = {
@@ -94,29 +93,24 @@ def imitate(
         "batch_size": checks.whole("batch_size", batch_size, 1, MAX_BATCH),
         "nearly_sorted": checks.real("nearly_sorted", nearly_sorted, 0, 1),
     }
-    start = config if isinstance(config, Agent) else initial_agent(architecture, seed)
-    imitator = Imitator(start, checked_device(device))
-    batches = _batches(stage_generator(start, seed), start.task, settings["batch_size"], settings["nearly_sorted"])
+    start = config.on(trained_on) if isinstance(config, Agent) else initial_agent(architecture, seed, trained_on)
+    imitator, generator = Imitator(start, checked_device(device)), stage_generator(start, seed)
+    batches = _batches(generator, start.task, settings["batch_size"], settings["nearly_sorted"])
     rates = settings["learning_rate"] * (1 - settings["anneal_lr"] * np.arange(steps) / max(steps, 1))
     losses, accuracies = np.empty((2, steps), np.float32)
     taken = {0: imitator.network()} if 0 in kept else {}
     with progress_bar(steps, "imitating", "step", progress) as bar:
         for step, rate in enumerate(rates):
-            losses[step], accuracies[step] = imitator.update(next(batches), float(rate))
+            states = next(batches)
+            losses[step], accuracies[step] = imitator.update(states, float(rate), start.task.observe(generator, states))
             if imitator.steps in kept:
                 taken[imitator.steps] = imitator.network()
             bar.update(1)
     history: dict[str, np.ndarray] = {"step": np.arange(1, steps + 1), "loss": losses, "accuracy": accuracies}
     agent = imitator.agent("imitation", seed, settings, history | {"learning_rate": rates.astype(np.float32)})
-    agent.snapshots = {step: Agent(network, training=agent.training.until(step)) for step, network in taken.items()}
+    for step, network in taken.items():
+        agent.snapshots[step] = Agent(network, training=agent.training.until(step), task=agent.task)
     return agent
-
-
-def trainable_architecture(config: Any) -> Architecture:
-    """The architecture of a config or an agent, unless it cannot be trained or saved."""
-    architecture = architecture_to_train(config)
-    check_agent_architecture(architecture)
-    return architecture
 
 
 def stage_seed(start: Any, seed: Any) -> int:
@@ -163,7 +157,7 @@ class Imitator:
 
     def __init__(self, start: Agent, device: str = "cpu") -> None:
         self._start, self._device, self._architecture = start, device, start.network.architecture
-        self._task, weights = start.task, start.network.weights()
+        self._task, weights = start.swap_task, start.network.weights()
         check_finite(weights)
         self._flat = np.concatenate([array.ravel() for array in weights.values()], dtype=np.float32)
         parts = np.split(self._flat, np.cumsum([array.size for array in weights.values()])[:-1])
@@ -175,9 +169,12 @@ class Imitator:
         )
         self.steps = 0
 
-    def update(self, tokens: Int[np.ndarray, "batch length"], learning_rate: float) -> tuple[float, float]:
-        """Take one step on unsorted permutations. Returns the loss and the accuracy on them before it."""
-        right = np.ascontiguousarray(self._task.correct(tokens).T)
+    def update(self, states: States, learning_rate: float, observations: States | None = None) -> tuple[float, float]:
+        """Take one step on unsorted permutations, as observed. Returns the loss and the accuracy on them before it."""
+        right, tokens = (
+            np.ascontiguousarray(self._task.correct(states).T),
+            states if observations is None else observations,
+        )
         with np.errstate(all="ignore"):  # divergence is reported below
             logits, backward = self._forward(self._weights, tokens)
             loss, d_logits = imitation_loss(logits, right)
@@ -214,7 +211,7 @@ class Imitator:
             device=self._device,
             history=history,
         )
-        return Agent(self.network(), training=training, critic=critic and critic.copy())
+        return Agent(self.network(), training=training, critic=critic and critic.copy(), task=self._task)
 
 
 def folded_forward(
@@ -223,24 +220,23 @@ def folded_forward(
     """The logits of a one-layer agent, and their backward pass. Samples lie on the last axis, for long loops."""
     w = {name.rpartition(".")[2]: array for name, array in weights.items()}
     (batch, length), heads, scale = tokens.shape, len(w["W_Q"]), 1 / math.sqrt(w["W_Q"].shape[-1])
+    n_tokens = len(w["W_E"])
     sources, last = np.vstack([w["W_E"], w["W_pos"]]), w["W_E"] + w["W_pos"][-1]
     queries, keys = (last @ w["W_Q"] + w["b_Q"][:, None]) * scale, sources @ w["W_K"]
     values, readout = sources @ w["W_V"], w["W_O"] @ w["W_U"]
-    values[:, length:] += w["b_V"][:, None]  # attention to the positions sums to one
-    ov = (values @ readout).reshape(-1, length - 1)
+    values[:, n_tokens:] += w["b_V"][:, None]  # attention to the positions sums to one
+    ov = (values @ readout).reshape(-1, len(w["b_U"]))
     direct = (last + w["b_O"]) @ w["W_U"] + w["b_U"]
 
-    is_last = (tokens[:, -1] == np.arange(length)[:, None]).astype(sources.dtype)
+    is_last = (tokens[:, -1] == np.arange(n_tokens)[:, None]).astype(sources.dtype)
     cells = tokens.T * batch + np.arange(batch)  # where the token at each position lies in a [token, sample] array
 
     def by_position(by_source: Float[np.ndarray, "head source batch"]) -> Float[np.ndarray, "head length batch"]:
-        return by_source.reshape(heads, -1).take(cells, axis=1) + by_source[:, length:]
+        return by_source.reshape(heads, -1).take(cells, axis=1) + by_source[:, n_tokens:]
 
     def by_source(rows: Float[np.ndarray, "head length batch"]) -> Float[np.ndarray, "head source batch"]:
-        spread = np.concatenate([rows, rows], axis=1)
-        for head in range(heads):
-            spread[head].reshape(-1)[cells] = rows[head]
-        return spread
+        by_token = [np.bincount(cells.ravel(), head.ravel(), n_tokens * batch) for head in rows]  # repeats add up
+        return np.concatenate([np.reshape(by_token, (heads, n_tokens, batch)), rows], axis=1, dtype=rows.dtype)
 
     scores = by_position(keys @ queries.mT @ is_last)
     pattern = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), _LEAST_EXPONENT))
@@ -251,21 +247,21 @@ def folded_forward(
         d_pattern = by_position((ov @ d_logits).reshape(heads, -1, batch))
         d_scores = pattern * (d_pattern - (pattern * d_pattern).sum(axis=1, keepdims=True))
         d_qk, d_direct = by_source(d_scores) @ is_last.T, is_last @ d_logits.T
-        d_ov = (attended @ d_logits.T).reshape(heads, 2 * length, -1)
+        d_ov = (attended @ d_logits.T).reshape(heads, n_tokens + length, -1)
         d_queries, d_keys = d_qk.mT @ keys * scale, d_qk @ queries
         d_values, d_readout, d_residual = d_ov @ readout.mT, values.mT @ d_ov, d_direct @ w["W_U"].T
         d_last = d_residual + (d_queries @ w["W_Q"].mT).sum(axis=0)
         d_sources = (d_keys @ w["W_K"].mT + d_values @ w["W_V"].mT).sum(axis=0)
         d_sources[-1] += d_last.sum(axis=0)
         gradients = {
-            "W_E": d_sources[:length] + d_last,
-            "W_pos": d_sources[length:],
+            "W_E": d_sources[:n_tokens] + d_last,
+            "W_pos": d_sources[n_tokens:],
             "W_Q": last.T @ d_queries,
             "b_Q": d_queries.sum(axis=1),
             "W_K": sources.T @ d_keys,
             "b_K": np.zeros_like(w["b_K"]),
             "W_V": sources.T @ d_values,
-            "b_V": d_values[:, length:].sum(axis=1),
+            "b_V": d_values[:, n_tokens:].sum(axis=1),
             "W_O": d_readout @ w["W_U"].T,
             "b_O": d_residual.sum(axis=0),
             "W_U": (last + w["b_O"]).T @ d_direct + (w["W_O"].mT @ d_readout).sum(axis=0),

@@ -7,11 +7,13 @@ import torch
 
 from sortinterp.models.configs import critic_architecture
 from sortinterp.models.transformer_lens import build_module
+from sortinterp.training.ppo.engines import Experience
+from sortinterp.training.ppo.streams import Purpose, observed, stream_key
 
 
 @dataclass
 class Played:
-    """A rollout, as [step, env] arrays. `states` has one more step: where the environments are afterwards."""
+    """A rollout, as [step, env] arrays. `states` are the true ones, with one more step: where the play ends."""
 
     states: np.ndarray
     actions: np.ndarray
@@ -19,7 +21,8 @@ class Played:
 
 class PlainPPO:
     def __init__(self, run, checkpoint):
-        self.settings = run.settings
+        self.settings, self.task, self.steps = run.settings, run.task, checkpoint.steps
+        self.observation_key = stream_key(run.seed, Purpose.OBSERVATIONS)
         shapes = run.architecture, critic_architecture(run.architecture)
         self.actor, self.critic = (
             build_module(shape, {name: array.astype(np.float64) for name, array in weights.items()})
@@ -33,27 +36,36 @@ class PlainPPO:
         tokens = torch.tensor(np.asarray(states, np.int64))
         return self.actor(tokens)[:, -1], self.critic(tokens)[:, -1, 0]
 
-    @torch.no_grad()
-    def samples(self, played):
-        """Rewards and episode ends by the rules of the task, then advantages by their definition as a sum."""
-        settings = self.settings
-        steps, envs, length = *played.actions.shape, played.states.shape[-1]
-        states, actions = played.states[:-1].reshape(-1, length), played.actions.reshape(-1)
-        reached, rewards = states.copy(), np.zeros(len(states))
-        for row, action in enumerate(actions):
-            reached[row, [action, action + 1]] = states[row, [action + 1, action]]
+    def experience(self, played):
+        """What the agent saw, and the rewards and episode ends, by the rules of the task."""
+        task, settings, states = self.task, self.settings, played.states[:-1]
+        reached, rewards = states.copy(), np.zeros(played.actions.shape)
+        for sample, action in np.ndenumerate(played.actions):
+            reached[sample] = states[sample][task.table[action]]
             if settings.reward == "shaped":
-                rewards[row] = 0.1 if states[row, action] > states[row, action + 1] else -0.1
-        terminated = (reached == np.arange(length)).all(axis=1)
+                rewards[sample] = 0.1 * (task.distance(states[sample]) - task.distance(reached[sample]))
+        terminated = (reached == np.arange(task.length)).all(axis=2)
         rewards += np.where(terminated, 1, -0.001)
-        logits, values = self.outputs(states)
-        deltas = rewards + settings.gamma * ~terminated * self.outputs(reached)[1].numpy() - values.numpy()
-
-        ended = terminated.reshape(steps, envs).copy()
-        for step in range(steps):
+        ended = terminated.copy()
+        for step in range(len(ended)):
             self.episode_steps += 1
             ended[step] |= self.episode_steps >= settings.max_episode_steps
             self.episode_steps[ended[step]] = 0
+        counters = self.steps + np.arange(rewards.size).reshape(rewards.shape)
+        self.steps += rewards.size
+        seen = observed(task, self.observation_key, counters, states)
+        seen_after = observed(task, self.observation_key, counters + settings.num_envs, reached)
+        return Experience(seen, seen_after, played.actions, rewards, terminated, ended)
+
+    @torch.no_grad()
+    def samples(self, played):
+        """The columns of a rollout, `Played` or `Experience`, with advantages by their definition as a sum."""
+        settings, given = self.settings, played if isinstance(played, Experience) else self.experience(played)
+        (steps, envs, length), actions, ended = given.observations.shape, given.actions.ravel(), given.ended
+        states, reached = given.observations.reshape(-1, length), given.reached.reshape(-1, length)
+        logits, values = self.outputs(states)
+        ahead = ~given.terminated.ravel() * self.outputs(reached)[1].numpy()
+        deltas = given.rewards.ravel() + settings.gamma * ahead - values.numpy()
         advantages = np.zeros((steps, envs))
         for step, env in np.ndindex(steps, envs):
             for later in range(step, steps):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,13 +19,16 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.models.network import Network
 from sortinterp.models.trained import Training
 from sortinterp.progress import progress_bar
+from sortinterp.tasks.external import EnvironmentTask
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import TrainingDiverged
-from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Engine
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Engine, Learner
+from sortinterp.training.ppo.external import ExternalEngine
 from sortinterp.training.ppo.runs import (
     NEVER_SORTED,
     AgentRun,
     NeverSortedWarning,
-    architecture_to_train,
+    architecture_and_task,
     never_sorted,
     plan_run,
     same_population,
@@ -42,6 +46,7 @@ def train_agent(
     config: HookedTransformerConfig | Architecture | Agent,
     steps: int | float | str = 1_000_000,
     *,
+    task: Any = None,
     seed: int | None = None,
     device: Any = None,
     engine: str | None = None,
@@ -49,12 +54,15 @@ def train_agent(
     progress: bool | None = None,
     **settings: Any,
 ) -> Agent:
-    """Train an agent with PPO to sort by adjacent swaps, or train an agent further.
+    """Train an agent with PPO, or train an agent further.
 
     Args:
         config: A config from `agent_config`, or an agent to go on from. That agent is left as it is, and its seed,
             engine and settings carry over unless given. The result then equals that of one unbroken run.
         steps: The total of environment steps, rounded up to whole updates.
+        task: A `SwapTask`, or your own Gymnasium environment, as an id or a function that makes one. By default it is
+            the config's or the agent's. On a new task, an agent keeps only its weights and settings, and its steps
+            count from zero.
         seed: Decides the first weights and every random draw; 0 unless given.
         device: `"cpu"` unless named, or any torch device such as `"cuda"`.
         engine: `"kernel"` or `"torch"`; the kernel wherever it can serve.
@@ -79,14 +87,15 @@ def train_agent(
         seed = start.training.seed if seed is None else seed
         engine = engine or ("torch" if start.training.engine == "torch" else None)
     arguments = {"seed": 0 if seed is None else seed, "snapshots": snapshots, "engine": engine, "device": device}
-    run = plan_run(architecture_to_train(config), steps, **arguments, **settings)
+    architecture, task = architecture_and_task(config, task)
+    run = plan_run(architecture, steps, task=task, **arguments, **settings)
     record = Record(run, start)
     with progress_bar(record.final_step, "training", "step", progress, initial=record.step) as bar:
         (result,) = _train([record], bar.update)
     if isinstance(result, TrainingDiverged):
         raise result
     if never_sorted(result):
-        warnings.warn(NEVER_SORTED, NeverSortedWarning, stacklevel=2)
+        checks.warn(NEVER_SORTED, NeverSortedWarning)
     return result
 
 
@@ -98,7 +107,7 @@ def populations(runs: Iterable[AgentRun], workers: int = 1) -> list[list[AgentRu
     batches = []
     for group in groups.values():
         size = 1
-        if group[0].engine == "torch":
+        if group[0].engine == "torch" and isinstance(group[0].task, SwapTask):
             from sortinterp.training.ppo.torch_engine.engine import population_limit
 
             size = population_limit(group[0], workers)
@@ -114,8 +123,20 @@ def train_population(
 
 
 def _train(records: Sequence[Record], on_steps: Callable[[int], Any]) -> list[Agent | TrainingDiverged]:
-    starts = [record.first_checkpoint() for record in records]
-    engine = _engine([record.run for record in records], starts, pause=lambda: on_steps(0))
+    runs, starts = [record.run for record in records], [record.first_checkpoint() for record in records]
+    pause = functools.partial(on_steps, 0)
+    with contextlib.ExitStack() as closing:
+        learner = _engine(runs, starts, pause)
+        is_external = isinstance(runs[0].task, EnvironmentTask)
+        _drive(
+            ExternalEngine(runs[0], starts[0].steps, learner, pause, closing) if is_external else learner,
+            records,
+            on_steps,
+        )
+    return [record.result() for record in records]
+
+
+def _drive(engine: Engine, records: Sequence[Record], on_steps: Callable[[int], Any]) -> None:
     schedule, stride = records[0], 1
     for stop in schedule.stops():
         while schedule.step < stop and not all(record.diverged for record in records):
@@ -129,10 +150,9 @@ def _train(records: Sequence[Record], on_steps: Callable[[int], Any]) -> list[Ag
             on_steps(len(records) * len(rates) * schedule.run.settings.batch_size)
         for record, checkpoint in zip(records, engine.checkpoints(), strict=True):
             record.reach(checkpoint)
-    return [record.result() for record in records]
 
 
-def _engine(runs: Sequence[AgentRun], checkpoints: Sequence[Checkpoint], pause: Callable[[], None]) -> Engine:
+def _engine(runs: Sequence[AgentRun], checkpoints: Sequence[Checkpoint], pause: Callable[[], None]) -> Learner:
     if runs[0].engine == "kernel":
         from sortinterp.training.ppo.kernel.engine import KernelEngine
 
@@ -148,11 +168,11 @@ class Record:
 
     def __init__(self, run: AgentRun, start: Agent | None = None) -> None:
         self.run = run
-        # Steps, history and snapshots carry over only from PPO. Any other agent gives just its weights.
-        resumes = start is not None and start.training.methods[-1:] == ("ppo",)
+        # Steps, history and snapshots carry over only from PPO on this task. Any other agent gives just its weights.
+        resumes = start is not None and start.training.methods[-1:] == ("ppo",) and start.task == run.task
         self._earlier = start.training if start is not None and resumes else Training()
         self._methods = (() if start is None else start.training.methods) + (() if resumes else ("ppo",))
-        self._start = start and Agent(start.network, training=self._earlier, critic=start.critic_network)
+        self._start = start and Agent(start.network, training=self._earlier, critic=start.critic_network, task=run.task)
         self._kept = dict(start.snapshots) if start is not None and resumes else {}
         self.step = self._earlier.steps
         self.final_step = self._rounded(run.steps)
@@ -176,9 +196,13 @@ class Record:
             )
         if past := [step for step in self.run.snapshots if self._rounded(step) < done and step not in self._kept]:
             raise ValueError(f"the snapshots {past} lie before step {done:,}, where this agent stands. Leave them out.")
-        if done and self.final_step > done and (self.run.settings.anneal_lr or not self._earlier.state):
-            reason = "anneal_lr follows the new total" if self._earlier.state else "this agent has no optimiser state"
-            warnings.warn(f"the result will differ from one unbroken run, since {reason}.", stacklevel=4)
+        differences = {
+            "this agent has no optimiser state": not self._earlier.state,
+            "anneal_lr follows the new total": self.run.settings.anneal_lr,
+            "your environments start new episodes": isinstance(self.run.task, EnvironmentTask),
+        }
+        if 0 < done < self.final_step and (reasons := [reason for reason, is_so in differences.items() if is_so]):
+            checks.warn(f"the result will differ from one unbroken run, since {reasons[0]}.")
 
     @property
     def diverged(self) -> bool:
@@ -186,7 +210,7 @@ class Record:
 
     def first_checkpoint(self) -> Checkpoint:
         if self._start is None:
-            return Checkpoint.start(self.run.architecture, self.run.settings.num_envs, self.run.seed)
+            return Checkpoint.start(self.run.architecture, self.run.settings.num_envs, self.run.seed, self.run.task)
         return Checkpoint.of(self._start, self.run.settings.num_envs, self.run.seed)
 
     def stops(self) -> list[int]:
@@ -232,13 +256,13 @@ class Record:
         for step, snapshot in sorted((self._kept | self._taken).items()):
             critic = snapshot.critic_network and snapshot.critic_network.copy()
             agent.snapshots[step] = Agent(
-                snapshot.network.copy(), None, training.until(snapshot.training.steps), critic
+                snapshot.network.copy(), None, training.until(snapshot.training.steps), critic, run.task
             )
         return agent
 
     def _agent(self, checkpoint: Checkpoint, training: Training) -> Agent:
         shape, (actor, critic) = self.run.architecture, checkpoint.weights
-        return Agent(Network(shape, actor), training=training, critic=Network(critic_architecture(shape), critic))
+        return Agent(Network(shape, actor), None, training, Network(critic_architecture(shape), critic), self.run.task)
 
     def _history(self) -> dict[str, np.ndarray]:
         rows = np.concatenate([np.empty((0, len(MEASURES) + 1), np.float32), *self._rows])

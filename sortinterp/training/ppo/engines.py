@@ -1,20 +1,21 @@
-"""What the two PPO engines have in common: how they are driven, and what they report of each update."""
+"""What the PPO engines have in common: how they are driven, and what they report of each update."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sortinterp.models import network
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.configs import critic_architecture
 from sortinterp.models.network import Weights, check_finite
+from sortinterp.tasks.external import AgentTask, EnvironmentTask
 from sortinterp.tasks.permutations import is_sorted
 from sortinterp.training.ppo.streams import Purpose, normals, random_bits, stream_key
 
@@ -36,21 +37,24 @@ def initial_weights(architecture: Architecture, seed: int, purpose: Purpose = Pu
 
 @dataclass(frozen=True)
 class Episodes:
-    """The episode in progress in each environment."""
+    """The episode in progress in each environment. All is zero for the user's own, which keep their state."""
 
     tokens: Int[np.ndarray, "envs length"]
     steps: Int[np.ndarray, " envs"]
     returns: Float[np.ndarray, " envs"]
 
     @classmethod
-    def first(cls, length: int, num_envs: int, seed: int) -> Episodes:
+    def first(cls, length: int, num_envs: int, seed: int, task: AgentTask | None = None) -> Episodes:
+        counts = np.zeros(num_envs, np.int64), np.zeros(num_envs, np.float32)
+        if isinstance(task, EnvironmentTask):
+            return cls(np.zeros((num_envs, length), np.int64), *counts)
         key, drawn = stream_key(seed, Purpose.FIRST_STATES), 0
         tokens = np.tile(np.arange(length), (num_envs, 1))
         while (redraw := is_sorted(tokens)).any():
             bits = random_bits(key, np.arange(drawn, drawn + tokens.size, dtype=np.uint64))
             tokens[redraw] = bits.reshape(tokens.shape).argsort(axis=1)[redraw]
             drawn += tokens.size
-        return cls(tokens, np.zeros(num_envs, np.int64), np.zeros(num_envs, np.float32))
+        return cls(tokens, *counts)
 
 
 @dataclass(frozen=True)
@@ -65,16 +69,17 @@ class Checkpoint:
     steps: int
 
     @classmethod
-    def start(cls, architecture: Architecture, num_envs: int, seed: int) -> Checkpoint:
+    def start(cls, architecture: Architecture, num_envs: int, seed: int, task: AgentTask | None = None) -> Checkpoint:
+        """Where a new run stands."""
         actor = initial_weights(architecture, seed)
         critic = initial_weights(critic_architecture(architecture), seed, Purpose.CRITIC)
         zeros = _zeros_like(actor), _zeros_like(critic)
-        return cls((actor, critic), zeros, zeros, 0, Episodes.first(architecture.d_vocab, num_envs, seed), 0)
+        return cls((actor, critic), zeros, zeros, 0, Episodes.first(architecture.n_ctx, num_envs, seed, task), 0)
 
     @classmethod
     def of(cls, agent: Agent, num_envs: int, seed: int) -> Checkpoint:
         """Where `agent` stands, with its weights as they are now. Whatever it lacks starts afresh."""
-        fresh = cls.start(agent.network.architecture, num_envs, seed)
+        fresh = cls.start(agent.network.architecture, num_envs, seed, agent.task)
         critic = fresh.weights[1] if agent.critic_network is None else agent.critic_network.weights()
         weights = _single(agent.network.weights()), _single(critic)
         point = dataclasses.replace(fresh, weights=weights, steps=agent.training.steps)
@@ -105,7 +110,8 @@ class Checkpoint:
         episodes = Episodes(**{name: state[f"episodes.{name}"] for name in vars(self.episodes)})
         count, length = episodes.tokens.shape
         # The kernel indexes by these tokens unchecked, so a damaged file must stop here.
-        if length != self.episodes.tokens.shape[1] or (np.sort(episodes.tokens) != np.arange(length)).any():
+        items = np.sort(self.episodes.tokens[0])
+        if length != len(items) or (np.sort(episodes.tokens) != items).any():
             raise ValueError("its environments do not hold permutations")
         if count != len(self.episodes.tokens):
             episodes = self.episodes
@@ -133,7 +139,7 @@ MEASURES = (
     "episode_return",
     "episode_length",
     "episodes",
-    "sorted_episodes",
+    "sorted_episodes",  # those that terminated
 )
 
 
@@ -145,3 +151,21 @@ class Engine(Protocol):
 
     def checkpoints(self) -> list[Checkpoint]:
         """A copy of where each agent stands."""
+
+
+class Experience(NamedTuple):
+    """A rollout of one agent that was collected outside its engine."""
+
+    observations: Int[np.ndarray, "step env length"]
+    reached: Int[np.ndarray, "step env length"]  # as seen after the action and before any reset
+    actions: Int[np.ndarray, "step env"]
+    rewards: Float[np.ndarray, "step env"]
+    terminated: Bool[np.ndarray, "step env"]
+    ended: Bool[np.ndarray, "step env"]  # terminated or truncated
+
+
+class Learner(Engine, Protocol):
+    """An engine of one agent that can also learn from a given rollout."""
+
+    def learn(self, experience: Experience, learning_rate: float) -> Float[np.ndarray, " 5"]:
+        """Run an update on a rollout of the present weights, and give the first five `MEASURES`; NaN if it diverged."""

@@ -12,9 +12,11 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
-from sortinterp.models.configs import agent_architecture
+from sortinterp.models.configs import agent_architecture, task_of
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.network import Network
+from sortinterp.tasks.external import AgentTask, EnvironmentTask, as_agent_task
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import TrainingDiverged as TrainingDiverged
 from sortinterp.training.common import checked_device, checked_snapshots
 from sortinterp.training.ppo.engines import initial_weights
@@ -25,7 +27,7 @@ MAX_STEPS = 10**12
 
 NEVER_SORTED = (
     "no episode ever ended sorted, so the agent had no reward to learn from. "
-    'Pass reward="shaped", which rewards each correct swap, or train for more steps.'
+    'Pass reward="shaped", which rewards each correct move, or train for more steps.'
 )
 
 
@@ -38,6 +40,7 @@ class AgentRun:
     """Everything that decides a trained agent. Make one with `plan_run`."""
 
     architecture: Architecture
+    task: AgentTask
     settings: PPOSettings
     steps: int
     seed: int
@@ -50,39 +53,52 @@ def plan_run(
     architecture: Architecture,
     steps: Any,
     *,
+    task: Any = None,
     seed: Any = 0,
     snapshots: Any = (),
     engine: str | None = None,
     device: Any = None,
     **settings: Any,
 ) -> AgentRun:
-    """Check a run's arguments and choose its engine, before any work is done."""
+    """Check a run's arguments and choose its engine, before any work is done. The task is the default unless given."""
     checks.known_settings(settings, PPOSettings.names())
-    check_agent_architecture(architecture)
+    task = _fitting_task(architecture, task)
     steps = checks.whole("steps", steps, 0, MAX_STEPS)
     device = checked_device(device)
+    ppo = PPOSettings(**settings)
+    if isinstance(task, EnvironmentTask) and ppo.reward != "sparse":
+        raise ValueError(
+            f"reward= chooses among a SwapTask's rewards, and {task.describe()} gives its own. Leave it out."
+        )
     return AgentRun(
         architecture=architecture,
-        settings=PPOSettings(**settings),
+        task=task,
+        settings=ppo,
         steps=steps,
         seed=checks.seed(seed),
         snapshots=checked_snapshots(snapshots, steps),
-        engine=_chosen_engine(engine, architecture, device),
+        engine=_chosen_engine(engine, architecture, task, device),
         device=device,
     )
 
 
-def architecture_to_train(config: Any) -> Architecture:
-    """The architecture of a config or an agent. One that training would misread is refused."""
-    if isinstance(config, Architecture):
-        return config
+def architecture_and_task(config: Any, task: Any = None) -> tuple[Architecture, AgentTask]:
+    """What to train, from a config or an agent and `task=`. Whatever training would misread is refused."""
     if isinstance(config, Agent):
-        if config.adapter != Adapter.for_agent(config.length):
+        if config.adapter != Adapter.for_agent(config.task):
             raise ValueError("a compiled policy cannot be trained. Start from sortinterp.agent_config.")
         for network in filter(None, (config.network, config.critic_network)):
             if alteration := network.alteration():
                 raise ValueError(f"training would ignore a change to this agent: {alteration}. Undo that first.")
-        return config.network.architecture
+        architecture, task = config.network.architecture, config.task if task is None else config.on(task).task
+    elif isinstance(config, Architecture):
+        architecture = config
+    else:
+        architecture, task = _config_architecture(config), task_of(config) if task is None else task
+    return architecture, _fitting_task(architecture, task)
+
+
+def _config_architecture(config: Any) -> Architecture:
     if not (dataclasses.is_dataclass(config) and hasattr(config, "initializer_range")):
         raise TypeError(
             f"expected a config from sortinterp.agent_config, or an agent, but got {type(config).__name__}. "
@@ -98,21 +114,34 @@ def architecture_to_train(config: Any) -> Architecture:
     return architecture
 
 
-def check_agent_architecture(architecture: Architecture) -> None:
-    """Refuse an architecture that is outside the limits, or is not that of an agent."""
+def _fitting_task(architecture: Architecture, task: Any) -> AgentTask:
+    """`task` as an object. An architecture that is outside the limits, or is not made for it, is refused."""
+    task = SwapTask(checks.whole("n_ctx", architecture.n_ctx, 2)) if task is None else as_agent_task(task)
     sizes = {name: getattr(architecture, name) for name in ("d_model", "n_layers", "n_heads", "d_head")}
-    expected = agent_architecture(architecture.d_vocab, **sizes)
-    if (architecture.n_ctx, architecture.d_vocab_out) != (expected.n_ctx, expected.d_vocab_out):
+    needed, given = (
+        f"n_ctx={each.n_ctx}, d_vocab={each.d_vocab} and d_vocab_out={each.d_vocab_out}"
+        for each in (agent_architecture(task=task, **sizes), architecture)
+    )
+    if needed != given:
         raise ValueError(
-            f"an agent with d_vocab={expected.d_vocab} needs n_ctx={expected.n_ctx} and d_vocab_out="
-            f"{expected.d_vocab_out}, but got {architecture.n_ctx} and {architecture.d_vocab_out}. "
-            "Make the config with sortinterp.agent_config."
+            f"an agent for this task ({task.describe()}) needs {needed}, but this one has {given}. "
+            "Give the same task= here and to sortinterp.agent_config."
         )
+    if isinstance(task, EnvironmentTask) and task.factory is None:
+        raise ValueError(f"a config or a file keeps only the name of {task.describe()}. Pass it again as task=.")
     architecture.to_json()  # so that the result can be saved
+    return task
 
 
-def _chosen_engine(engine: str | None, architecture: Architecture, device: str) -> str:
-    obstacle = architecture_obstacle(architecture) or (None if device == "cpu" else f"the device is {device}")
+def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
+    """Why the kernel cannot train such an agent, or None if it can."""
+    if not (isinstance(task, SwapTask) and task.is_plain):
+        return f"the task is {task.describe()}"
+    return architecture_obstacle(architecture)
+
+
+def _chosen_engine(engine: str | None, architecture: Architecture, task: AgentTask, device: str) -> str:
+    obstacle = kernel_obstacle(architecture, task) or (None if device == "cpu" else f"the device is {device}")
     if engine is None:
         return "torch" if obstacle else "kernel"
     if checks.one_of("engine", engine, ENGINES) == "kernel" and obstacle:
@@ -122,15 +151,16 @@ def _chosen_engine(engine: str | None, architecture: Architecture, device: str) 
     return engine
 
 
-def initial_agent(architecture: Architecture, seed: int) -> Agent:
+def initial_agent(architecture: Architecture, seed: int, task: AgentTask | None = None) -> Agent:
     """The untrained agent from which a run with this seed starts."""
-    return Agent(Network(architecture, initial_weights(architecture, seed)))
+    return Agent(Network(architecture, initial_weights(architecture, seed)), task=task)
 
 
 def never_sorted(agent: Agent) -> bool:
     """Whether the agent trained on the sparse reward without ever receiving it."""
     ended_sorted = agent.training.history.get("sorted_episodes", ())
-    return len(ended_sorted) > 0 and not any(ended_sorted) and agent.training.settings.get("reward") == "sparse"
+    is_sparse = isinstance(agent.task, SwapTask) and agent.training.settings.get("reward") == "sparse"
+    return is_sparse and len(ended_sorted) > 0 and not any(ended_sorted)
 
 
 def same_population(run: AgentRun) -> AgentRun:

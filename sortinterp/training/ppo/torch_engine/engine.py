@@ -14,16 +14,18 @@ from torch import Tensor
 
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.tasks.swap import SwapTask
-from sortinterp.training.ppo.engines import Checkpoint, Episodes, Pair
+from sortinterp.training.ppo.engines import Checkpoint, Episodes, Experience, Pair
 from sortinterp.training.ppo.runs import AgentRun
 from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, ADVANTAGE_EPSILON, CLIP_EPSILON
-from sortinterp.training.ppo.torch_engine.networks import ActorCritic
+from sortinterp.training.ppo.torch_engine.networks import ActorCritic, Forward
 from sortinterp.training.ppo.torch_engine.rollout import (
     Chooser,
     Draws,
     Environments,
     EpisodeTensors,
+    Rollout,
     estimate_advantages,
+    in_parts,
     sampler,
 )
 
@@ -89,8 +91,9 @@ class Updater:
 
     def __init__(self, runs: Sequence[AgentRun], device: torch.device) -> None:
         shape, self.settings = runs[0].architecture, runs[0].settings
-        self.networks = ActorCritic(shape, device)
-        self._environments = Environments(SwapTask(shape.n_ctx), self.settings, device)
+        task = runs[0].task
+        self.networks = ActorCritic(shape, device, distinct=isinstance(task, SwapTask) and not task.is_noisy)
+        self._environments = Environments(task, self.settings, device) if isinstance(task, SwapTask) else None
         self._draws = Draws([run.seed for run in runs], shape.n_ctx, self.settings, device)
         self.pause: Callable[[], None] = lambda: None  # called often; may raise to cancel
 
@@ -109,10 +112,35 @@ class Updater:
         starts: Int[Tensor, "agent step length env"],
         orders: Int[Tensor, "agent epoch sample"],
     ) -> Float[Tensor, "agent measure"]:
-        """An update with all of its randomness given."""
-        actor, critic = self.networks.forwards(population.weights)
+        """An update with its actions, its starts and the order of its samples given."""
+        assert self._environments is not None
+        task, (actor, critic) = self._environments.task, self.networks.forwards(population.weights)
+        corruptions = self._draws.corruptions(task, population.steps) if task.is_noisy else None
         episodes = EpisodeTensors(population.tokens, population.episode_steps, population.episode_returns)
-        rollout, episode_sums = self._environments.collect(actor, episodes, choose, starts, self.pause)
+        rollout, episode_sums = self._environments.collect(actor, episodes, choose, starts, corruptions, self.pause)
+        return torch.cat([self._learn(population, learning_rate, critic, rollout, orders), episode_sums], dim=1)
+
+    @torch.no_grad()
+    def update_on(
+        self, population: Population, learning_rate: Float[Tensor, ""], experience: Experience
+    ) -> Float[Tensor, "1 5"]:
+        """An update of a population of one, on a rollout that was collected elsewhere."""
+        columns = [torch.tensor(column[None], device=population.weights.device) for column in experience]
+        observations, reached = (rows.permute(0, 3, 1, 2) for rows in columns[:2])
+        (actor, critic), (actions, *outcomes) = self.networks.forwards(population.weights), columns[2:]
+        logits = in_parts(actor, observations, self.settings.minibatch_size)
+        chosen = logits.log_softmax(dim=1).gather(1, actions[:, None])[:, 0]
+        rollout = Rollout(observations, reached, actions, chosen, *outcomes)
+        return self._learn(population, learning_rate, critic, rollout, self._draws.orders(population.steps))
+
+    def _learn(
+        self,
+        population: Population,
+        learning_rate: Float[Tensor, ""],
+        critic: Forward,
+        rollout: Rollout,
+        orders: Int[Tensor, "agent epoch sample"],
+    ) -> Float[Tensor, "agent 5"]:
         values, advantages = estimate_advantages(critic, rollout, self.settings)
         columns = (rollout.actions, rollout.log_probabilities, values, advantages)
         samples = Samples(rollout.observations.flatten(2), *(each.flatten(1)[:, None] for each in columns))
@@ -125,7 +153,7 @@ class Updater:
             norm = self._adam_step(population, gradient, learning_rate)
             measured.append(measures.masked_fill(~norm.isfinite(), math.nan))
         population.steps.add_(self.settings.batch_size)
-        return torch.cat([torch.stack(measured).mean(dim=0), episode_sums], dim=1)
+        return torch.stack(measured).mean(dim=0)
 
     @torch.no_grad()
     def can_run(self, population: Population) -> Bool[Tensor, "agent 1"]:
@@ -187,7 +215,8 @@ class TorchEngine:
             self.updater = Updater(runs, self._device)
             self.population = Population.of(starts, self.updater.networks, self._device)
             self._rate = torch.zeros((), dtype=torch.float32, device=self._device)
-            self._update = self._captured() if self._device.type == "cuda" else self._eager
+            is_captured = self._device.type == "cuda" and isinstance(runs[0].task, SwapTask)
+            self._update = self._captured() if is_captured else self._eager
         self.updater.pause = pause
 
     def _eager(self) -> Float[Tensor, "agent measure"]:
@@ -223,6 +252,11 @@ class TorchEngine:
             measures[-1] = measures[-1].masked_fill(~self.updater.can_run(self.population), math.nan)
         return torch.stack(measures, dim=1).cpu().numpy()
 
+    def learn(self, experience: Experience, learning_rate: float) -> Float[np.ndarray, " 5"]:
+        with torch.inference_mode(False):
+            measures = self.updater.update_on(self.population, self._rate.fill_(learning_rate), experience)
+            return measures.masked_fill(~self.updater.can_run(self.population), math.nan)[0].cpu().numpy()
+
     def checkpoints(self) -> list[Checkpoint]:
         return self.population.checkpoints(self.updater.networks)
 
@@ -231,7 +265,8 @@ def population_limit(run: AgentRun, workers: int) -> int:
     """How many agents like `run` may train in one batch, while `workers` such batches share the device."""
     shape, settings, length = run.architecture, run.settings, run.architecture.n_ctx
     if architecture_obstacle(shape) is None:
-        sample_floats = 16 * length * (shape.n_heads + 1)
+        repeats = not isinstance(run.task, SwapTask) or run.task.is_noisy
+        sample_floats = (16 + 4 * repeats * shape.d_vocab) * length * (shape.n_heads + 1) + 8 * shape.d_vocab_out
     else:
         sample_floats = 2 * (shape.n_layers + 1) * shape.activation_floats(length)
     # Weights, moments, gradient and the checkpoints' copies; a minibatch's graph; the rollout, in int64; the history.

@@ -4,6 +4,7 @@ The folding is that of `models.folding`, written again in torch so that it has a
 device. Samples lie along the last axis, so that the short axes (positions, outputs) do not cut the vectorised loops.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -27,7 +28,8 @@ _PREFIXES = ("actor/", "critic/")
 class ActorCritic:
     """Runs agents whose parameters, the actor's and then the critic's, lie in one flat row each."""
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+    def __init__(self, architecture: Architecture, device: torch.device, distinct: bool) -> None:
+        """`distinct` promises that no input repeats a token."""
         roles = architecture, critic_architecture(architecture)
         shapes = {
             prefix + name: shape
@@ -35,7 +37,12 @@ class ActorCritic:
             for name, shape in role.parameter_shapes().items()
         }
         self._flat = FlatWeights({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
-        self._builders = [_folded if architecture_obstacle(role) is None else _mapped(role, device) for role in roles]
+        self._builders = [
+            functools.partial(_folded, distinct=distinct)
+            if architecture_obstacle(role) is None
+            else _mapped(role, device)
+            for role in roles
+        ]
 
     def flat(self, pair: Pair) -> Float[np.ndarray, " size"]:
         """One agent's row."""
@@ -57,9 +64,9 @@ class ActorCritic:
         return actor, critic
 
 
-def _folded(weights: StackedWeights) -> Forward:
+def _folded(weights: StackedWeights, distinct: bool) -> Forward:
     w = {name.rpartition(".")[2]: tensor for name, tensor in weights.items()}
-    agents, length, _ = w["W_E"].shape
+    (agents, n_tokens, _), length = w["W_E"].shape, w["W_pos"].shape[1]
     sources = torch.cat([w["W_E"], w["W_pos"]], dim=1)[:, None]
     last = w["W_E"] + w["W_pos"][:, -1:]
     queries = (last[:, None] @ w["W_Q"] + w["b_Q"][:, :, None]) * w["W_Q"].shape[-1] ** -0.5
@@ -68,16 +75,23 @@ def _folded(weights: StackedWeights) -> Forward:
     ov = sources @ (w["W_V"] @ readout)  # [agent, head, source, output]
     bias = (w["b_V"][:, :, None] @ readout).sum(dim=1) + w["b_U"][:, None]
     direct = (last + w["b_O"][:, None]) @ w["W_U"] + bias
-    output_table = torch.cat([ov[:, :, :length].flatten(1, 2), ov[:, :, length:].flatten(1, 2), direct], dim=1).mT
+    output_table = torch.cat([ov[:, :, :n_tokens].flatten(1, 2), ov[:, :, n_tokens:].flatten(1, 2), direct], dim=1).mT
 
     def forward(tokens: Int[Tensor, "agent length sample"]) -> Float[Tensor, "agent output sample"]:
-        # Rows are picked by a one-hot product, and tokens by a permutation, so no two gradients are ever scattered
-        # to one place. On a GPU that would make the order of their sum, and so the result, vary from run to run.
-        is_last = (tokens[:, -1:] == torch.arange(length, device=tokens.device)[:, None]).to(qk.dtype)
-        by_token, by_position = (qk @ is_last).view(agents, -1, 2, length, tokens.shape[-1]).unbind(dim=2)
-        places = tokens[:, None].expand_as(by_token)
-        pattern = (by_token.gather(2, places) + by_position).softmax(dim=2)
-        attended = torch.zeros_like(pattern).scatter(2, places, pattern)
+        # Rows are picked by one-hot products, or by distinct tokens, so no two gradients are ever scattered to one
+        # place. On a GPU that would make the order of their sum, and so the result, vary from run to run.
+        vocabulary = torch.arange(n_tokens, device=tokens.device)[:, None]
+        is_last = (tokens[:, -1:] == vocabulary).to(qk.dtype)
+        scores = (qk @ is_last).view(agents, -1, n_tokens + length, tokens.shape[-1])
+        by_token, by_position = scores.split([n_tokens, length], dim=2)
+        if distinct:
+            places = tokens[:, None].expand_as(by_position)
+            pattern = (by_token.gather(2, places) + by_position).softmax(dim=2)
+            attended = torch.zeros_like(by_token).scatter(2, places, pattern)
+        else:
+            holds = (tokens[:, None, :, None] == vocabulary).to(qk.dtype)  # [agent, 1, position, token, sample]
+            pattern = ((holds * by_token[:, :, None]).sum(dim=3) + by_position).softmax(dim=2)
+            attended = (holds * pattern[:, :, :, None]).sum(dim=2)
         return output_table @ torch.cat([attended.flatten(1, 2), pattern.flatten(1, 2), is_last], dim=1)
 
     return forward

@@ -4,6 +4,7 @@ This is the task's step and the random streams of `streams.py`, on a torch devic
 drawn at its start, so that nothing waits on the host.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,16 @@ from torch import Tensor
 from sortinterp.tasks.permutations import permutations
 from sortinterp.tasks.swap import SHAPING, SORTED_REWARD, STEP_REWARD, SwapTask
 from sortinterp.training.ppo.settings import PPOSettings
-from sortinterp.training.ppo.streams import GOLDEN, MIXERS, SHIFTS, Purpose, stream_key
+from sortinterp.training.ppo.streams import (
+    CHANCE_BITS,
+    GOLDEN,
+    ITEM_BITS,
+    MIXERS,
+    SHIFTS,
+    Purpose,
+    stream_key,
+    threshold,
+)
 from sortinterp.training.ppo.torch_engine.networks import Forward
 
 Chooser = Callable[[int, Float[Tensor, "agent action env"]], Int[Tensor, "agent env"]]
@@ -49,6 +59,7 @@ class Draws:
             return torch.tensor(unsigned.view(np.int64), device=device)[:, None, None]
 
         self._actions, self._resets, self._orders = map(keys, (Purpose.ACTIONS, Purpose.RESETS, Purpose.MINIBATCHES))
+        self._observations = keys(Purpose.OBSERVATIONS)
         self._samples = torch.arange(settings.batch_size, device=device).view(settings.num_steps, settings.num_envs)
         self._epochs = torch.arange(settings.update_epochs, device=device)[:, None]
         self._positions = torch.arange(length, device=device)
@@ -69,6 +80,15 @@ class Draws:
             drawn = random_bits(bits[..., None], self._positions).argsort(dim=-1)
             starts = torch.where((drawn == self._positions).all(dim=-1, keepdim=True), starts, drawn)
         return starts.transpose(2, 3)
+
+    def corruptions(self, task: SwapTask, steps: Int[Tensor, ""]) -> Int[Tensor, "agent length step+1 env"]:
+        """The token that each position shows in place of its own, or -1, as in `streams.observed`."""
+        counters = steps + torch.cat([self._samples, self._samples[-1:] + self._samples.shape[1]])
+        bits = random_bits(self._observations[..., None], counters * task.length + self._positions[:, None, None])
+        is_random = _shifted(bits, CHANCE_BITS + ITEM_BITS) < threshold(task.noise)
+        is_hidden = (bits >> ITEM_BITS) & (2**CHANCE_BITS - 1) < threshold(task.hidden)
+        items = (bits & (2**ITEM_BITS - 1)) * task.length >> ITEM_BITS
+        return items.masked_fill(~is_random, -1).masked_fill(is_hidden, task.length)
 
     def orders(self, steps: Int[Tensor, ""]) -> Int[Tensor, "agent epoch sample"]:
         """The order of the samples in each epoch."""
@@ -107,9 +127,11 @@ class Environments:
     """The rules of a `SwapTask`, for every environment of every agent at once."""
 
     def __init__(self, task: SwapTask, settings: PPOSettings, device: torch.device) -> None:
-        self._settings = settings
+        self.task, self._settings = task, settings
         self._table = torch.tensor(task.table, device=device)
         self._goal = torch.arange(task.length, device=device)[:, None]
+        if SHAPING[settings.reward] and task.distance_rule == "table":
+            self._distances = torch.tensor(task.distances, device=device)
 
     def collect(
         self,
@@ -117,13 +139,18 @@ class Environments:
         episodes: EpisodeTensors,
         choose: Chooser,
         starts: Int[Tensor, "agent step length env"],
+        corruptions: Int[Tensor, "agent length step+1 env"] | None,
         pause: Callable[[], None],
     ) -> tuple[Rollout, Float[Tensor, "agent 4"]]:
         """Play `num_steps` steps, and leave `episodes` where they end. Also gives the last four `MEASURES`."""
+
+        def seen(states: Tensor, when: int | slice) -> Tensor:
+            return states if corruptions is None else states.where(corruptions[:, :, when] < 0, corruptions[:, :, when])
+
         tokens, steps, played = episodes.tokens, episodes.steps, []
         for step in range(self._settings.num_steps):
             pause()
-            log_probabilities = actor(tokens).log_softmax(dim=1)
+            log_probabilities = actor(seen(tokens, step)).log_softmax(dim=1)
             actions = choose(step, log_probabilities)
             reached = tokens.gather(1, self._table[actions].mT)
             is_sorted, steps = (reached == self._goal).all(dim=1), steps + 1
@@ -142,12 +169,24 @@ class Environments:
             rewards += shaping * (self.distance(states) - self.distance(reached))
         columns = (_running_returns(episodes.returns, rewards, ended), lengths, ended, terminated)
         sums = torch.stack([(column * ended).sum(dim=(1, 2)).float() for column in columns], dim=1)
-        return Rollout(states, reached, actions, chosen, rewards, terminated, ended), sums
+        return Rollout(
+            seen(states, slice(-1)), seen(reached, slice(1, None)), actions, chosen, rewards, terminated, ended
+        ), sums
 
     def distance(self, states: Int[Tensor, "agent length step env"]) -> Int[Tensor, "agent step env"]:
         """The fewest moves that sort each state."""
-        later = [(states[:, at + 1 :] < states[:, at, None]).sum(dim=1) for at in range(states.shape[1] - 1)]
-        return torch.stack(later).sum(dim=0)
+        length = self.task.length
+        if self.task.distance_rule == "cycles":
+            # Each position learns the least position of its cycle, by looking twice as far along it in each round.
+            positions = least = self._goal[..., None].expand_as(states)
+            for _ in range((length - 1).bit_length()):
+                least, states = least.minimum(least.gather(1, states)), states.gather(1, states)
+            return (least != positions).sum(dim=1)
+        smaller_later = [(states[:, at + 1 :] < states[:, at, None]).sum(dim=1) for at in range(length - 1)]
+        if self.task.distance_rule == "inversions":
+            return torch.stack(smaller_later).sum(dim=0)
+        places = [count * math.factorial(length - 1 - at) for at, count in enumerate(smaller_later)]
+        return self._distances[torch.stack(places).sum(dim=0)].long()
 
 
 def _running_returns(
@@ -161,16 +200,22 @@ def _running_returns(
     return torch.stack(running, dim=1)
 
 
+def in_parts(
+    network: Forward, observations: Int[Tensor, "agent length step env"], size: int
+) -> Float[Tensor, "agent output step env"]:
+    """The outputs for a whole rollout, `size` samples at a time."""
+    parts = observations.flatten(2).split(size, dim=2)
+    return torch.cat([network(part) for part in parts], dim=2).unflatten(2, observations.shape[2:])
+
+
 def estimate_advantages(
     critic: Forward, rollout: Rollout, settings: PPOSettings
 ) -> tuple[Float[Tensor, "agent step env"], Float[Tensor, "agent step env"]]:
     """Each observation's value, and its advantage. A truncated step bootstraps from the state that it reached."""
-
-    def valued(states: Int[Tensor, "agent length step env"]) -> Float[Tensor, "agent step env"]:
-        parts = states.flatten(2).split(settings.minibatch_size, dim=2)
-        return torch.cat([critic(part) for part in parts], dim=2).view_as(rollout.rewards)
-
-    values, ahead = valued(rollout.observations), valued(rollout.reached).masked_fill(rollout.terminated, 0)
+    values, ahead = (
+        in_parts(critic, each, settings.minibatch_size)[:, 0] for each in (rollout.observations, rollout.reached)
+    )
+    ahead = ahead.masked_fill(rollout.terminated, 0)
     advantages = rollout.rewards + settings.gamma * ahead - values
     carried = ~rollout.ended * (settings.gamma * settings.gae_lambda)
     for step in reversed(range(settings.num_steps - 1)):
