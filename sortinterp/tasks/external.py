@@ -1,5 +1,6 @@
 """The user's own Gymnasium environment as a task: it has tokens and actions, but no known right answer."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -31,11 +32,14 @@ class EnvironmentTask:
     @classmethod
     def of(cls, source: str | Callable[[], gymnasium.Env]) -> Self:
         """The task of a Gymnasium id, or of a function that makes a new environment."""
-        factory = (lambda: gymnasium.make(source)) if isinstance(source, str) else source
+        factory = functools.partial(gymnasium.make, source) if isinstance(source, str) else source
         try:
             environment = factory()
         except gymnasium.error.Error as error:
-            raise ValueError(f"Gymnasium cannot make the environment {source!r}: {error}") from error
+            raise ValueError(
+                f"Gymnasium cannot make the environment {source!r}: {error} "
+                "To sort by other moves, pass task=sortinterp.SwapTask(moves=...)."
+            ) from error
         if not isinstance(environment, gymnasium.Env):
             raise TypeError(f"task= must make one gymnasium.Env, but it returned a {type(environment).__name__}.")
         with environment:
@@ -99,6 +103,8 @@ def agent_task_from_json(fields: dict[str, Any]) -> AgentTask:
 
 def _token_row(space: gymnasium.Space) -> tuple[int, int]:
     """The length of an observation, and the number of tokens."""
+    if isinstance(space, gymnasium.spaces.Tuple) and all(isinstance(each, gymnasium.spaces.Discrete) for each in space):
+        space = gymnasium.spaces.MultiDiscrete([each.n for each in space], start=[each.start for each in space])
     if isinstance(space, gymnasium.spaces.MultiDiscrete):
         low, high = space.start, space.start + space.nvec - 1
     elif isinstance(space, gymnasium.spaces.MultiBinary):

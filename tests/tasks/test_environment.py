@@ -8,6 +8,8 @@ from gymnasium.utils.env_checker import check_env
 import sortinterp as si
 
 NAME = "sortinterp/AdjacentSwap-v0"
+ANY_TASK = "sortinterp/Swap-v0"
+FIELDS = [{"moves": "any"}, {"moves": "prefix"}, {"moves": [[1, 2, 0], [1, 0, 2]]}, {"noise": 0.1}, {"hidden": 0.1}]
 
 
 @pytest.mark.parametrize("length", [2, 6, 64])
@@ -15,6 +17,30 @@ def test_gymnasiums_checker_has_no_complaint(length):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check_env(gymnasium.make(NAME, length=length).unwrapped)
+
+
+@pytest.mark.parametrize("fields", FIELDS, ids=str)
+def test_nor_on_any_other_task(fields):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check_env(gymnasium.make(ANY_TASK, length=3, **fields).unwrapped)
+
+
+def test_other_moves_by_hand():
+    env = gymnasium.make(ANY_TASK, task=si.SwapTask(4, "any"), reward="shaped", render_mode="ansi")
+    env.reset(options={"start": [2, 3, 0, 1]})
+    assert env.step(1)[1:3] == (pytest.approx(0.099), False)
+    assert env.render() == "[0] 3 [2] 1"
+    assert env.step(4)[1:3] == (pytest.approx(1.1), True)
+
+
+def test_hiding_leaves_the_state_and_the_reward_alone():
+    env = gymnasium.make(ANY_TASK, length=3, hidden=1)
+    assert env.reset(options={"start": [1, 0, 2]})[0].tolist() == [3, 3, 3]
+    shown, reward, terminated, _, info = env.step(0)
+    assert (shown.tolist(), reward, terminated, info["state"].tolist()) == ([3, 3, 3], 1, True, [0, 1, 2])
+    with pytest.raises(ValueError, match="either task="):
+        gymnasium.make(ANY_TASK, task=si.SwapTask(3), length=4)
 
 
 @pytest.mark.parametrize(("reward", "expected"), [("sparse", [-0.001, -0.001, 1]), ("shaped", [-0.101, 0.099, 1.1])])
@@ -50,11 +76,22 @@ def test_bad_actions_and_starts_are_refused():
         env.reset(options={"start": [1, 2, 3]})
 
 
-def test_stable_baselines3_learns_on_it_unchanged():
+def assert_stable_baselines3_learns(name, **fields):
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    envs = make_vec_env(NAME, 8, seed=0, env_kwargs={"length": 3})
-    model = PPO("MlpPolicy", envs, n_steps=32, gamma=0.5, learning_rate=0.003, seed=0, device="cpu").learn(1024)
+    envs = make_vec_env(name, 8, seed=0, env_kwargs={"length": 3, **fields})
+    model = PPO("MlpPolicy", envs, n_steps=32, gamma=0.5, learning_rate=0.003, seed=0, device="cpu")
+    model.learn(4096 if fields else 1024)
     tokens = si.permutations(3)
-    assert (np.diff(tokens) < 0)[np.arange(5), model.predict(tokens, deterministic=True)[0]].all()
+    assert si.SwapTask(3, **fields).correct(tokens)[np.arange(5), model.predict(tokens, deterministic=True)[0]].all()
+
+
+def test_stable_baselines3_learns_on_it_unchanged():
+    assert_stable_baselines3_learns(NAME)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", FIELDS, ids=str)
+def test_stable_baselines3_learns_every_other_task(fields):
+    assert_stable_baselines3_learns(ANY_TASK, **fields)

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.imitation import Imitator, autograd_forward, folded_forward, imitation_loss
 from sortinterp.training.ppo.runs import initial_agent
 from sortinterp.training.ppo.settings import PPOSettings
-from tests.helpers import random_agent
+from tests.helpers import random_agent, random_network
 
 SMALL = agent_architecture(5, 16)
 
@@ -28,16 +27,17 @@ def same_weights(one, other):
     return all(np.array_equal(array, theirs[name]) for name, array in one.network.weights().items())
 
 
-def plain_loss(model, tokens):
+def plain_loss(model, tokens, right):
     policy = model(torch.tensor(tokens))[:, -1].softmax(dim=1)
-    return -(policy * torch.tensor(SwapTask(tokens.shape[1]).correct(tokens))).sum(dim=1).log().mean()
+    return -(policy * torch.tensor(right)).sum(dim=1).log().mean()
 
 
 def assert_gradient_is_autograds(agent, forward):
-    tokens = si.permutations(agent.length, samples=9)
+    states = si.permutations(agent.length, samples=9)
+    tokens, right = agent.task.observe(np.random.default_rng(0), states), agent.task.correct(states)
     logits, backward = forward(agent.network.weights(), tokens)
-    loss, d_logits = imitation_loss(logits, agent.task.correct(tokens).T)
-    gradients, expected = backward(d_logits), plain_loss(agent.model, tokens)
+    loss, d_logits = imitation_loss(logits, right.T)
+    gradients, expected = backward(d_logits), plain_loss(agent.model, tokens, right)
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     for name, parameter in agent.model.named_parameters():
@@ -47,6 +47,12 @@ def assert_gradient_is_autograds(agent, forward):
 @given(st.integers(2, 7), st.integers(1, 9), st.integers(1, 3), st.integers(1, 5), st.integers(0, 100))
 def test_the_folded_gradient_is_that_of_the_real_model(length, d_model, n_heads, d_head, seed):
     assert_gradient_is_autograds(random_agent(length, d_model, seed, n_heads=n_heads, d_head=d_head), folded_forward)
+
+
+def test_so_is_that_for_repeated_and_hidden_tokens():
+    task = si.SwapTask(5, "any", noise=0.4, hidden=0.3)
+    network = random_network(agent_architecture(task=task, d_model=6, n_heads=2))
+    assert_gradient_is_autograds(si.Agent(network, task=task), folded_forward)
 
 
 @pytest.mark.parametrize("fields", [{"n_layers": 2, "n_heads": 2}, {"d_mlp": 6, "normalization_type": "LN"}])
@@ -63,7 +69,7 @@ def test_steps_equal_those_of_torchs_adam():
         tokens = si.permutations(5, samples=32, seed=seed)
         imitator.update(tokens, 0.01)
         optimiser.zero_grad()
-        plain_loss(model, tokens).backward()
+        plain_loss(model, tokens, np.diff(tokens) < 0).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
     inputs = si.permutations(5)
