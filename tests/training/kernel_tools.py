@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from sortinterp.models.configs import agent_architecture, critic_architecture
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.ppo.engines import Checkpoint
 from sortinterp.training.ppo.kernel.memory import ACTION
 from sortinterp.training.ppo.runs import plan_run
@@ -13,21 +14,23 @@ from tests.helpers import random_network
 from tests.training.plain_ppo import Played
 
 
-def random_start(length=6, d_model=12, *, sharpness=1.0, seed=0, shape=None, **settings):
+def random_start(length=6, d_model=12, *, sharpness=1.0, seed=0, shape=None, task=None, **settings):
     """A run, and a checkpoint in which every weight and bias is random. `sharpness` scales the attention scores."""
-    architecture = dataclasses.replace(agent_architecture(length, d_model), **shape or {})
-    run = plan_run(architecture, 0, seed=seed, **settings)
+    task = task or SwapTask(length)
+    architecture = dataclasses.replace(agent_architecture(d_model=d_model, task=task), **shape or {})
+    run = plan_run(architecture, 0, task=task, seed=seed, **settings)
     shapes = architecture, critic_architecture(architecture)
     weights = tuple(random_network(each, 2 * seed + role).weights() for role, each in enumerate(shapes))
     for each in weights:
         each["blocks.0.attn.W_K"] *= sharpness
-    return run, dataclasses.replace(Checkpoint.start(architecture, run.settings.num_envs, seed), weights=weights)
+    start = Checkpoint.start(architecture, run.settings.num_envs, seed, task)
+    return run, dataclasses.replace(start, weights=weights)
 
 
 def played_by(engine, run):
     """The rollout of the kernel's last update."""
     steps, envs = run.settings.num_steps, run.settings.num_envs
-    states = engine.rollout.tokens.reshape(steps + 1, envs, -1).astype(np.int64)
+    states = engine.rollout.states.reshape(steps + 1, envs, -1).astype(np.int64)
     return Played(states, engine.rollout.records[: steps * envs, ACTION].reshape(steps, envs).astype(np.int64))
 
 

@@ -5,14 +5,28 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sortinterp.tasks.permutations import lexicographic_index, swapped
-from sortinterp.training.ppo.engines import MEASURES
+from sortinterp.tasks.external import EnvironmentTask
+from sortinterp.tasks.permutations import lexicographic_index
+from sortinterp.tasks.swap import SwapTask
+from sortinterp.training.ppo.engines import MEASURES, Experience
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.kernel.memory import ADVANTAGE, GOES_ON, LOG_PROBABILITY, OLD_VALUE, REWARD, TARGET
+from sortinterp.training.ppo.streams import Purpose, observed, stream_key
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, assert_same_weights
 
 ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25, "max_grad_norm": 1e30}
+ROTATE_OR_SWAP = [[1, 2, 3, 4, 0], [1, 0, 2, 3, 4], [0, 1, 2, 3, 4]]  # a move need not undo itself, or do anything
+TASKS = [
+    SwapTask(6, "any"),
+    SwapTask(13, "any"),
+    SwapTask(7, "prefix"),
+    SwapTask(5, ROTATE_OR_SWAP),
+    SwapTask(2, hidden=0.5),
+    SwapTask(6, noise=0.3),
+    SwapTask(8, "any", noise=0.2, hidden=0.3),
+    SwapTask(17, noise=1, hidden=0.1),
+]
 
 
 def relative_error(ours, theirs):
@@ -34,7 +48,29 @@ def relative_error(ours, theirs):
     ids=str,
 )
 def test_outputs_and_gradients_match_autograd(length, variant):
-    run, start = random_start(length, **variant, **ONE_MINIBATCH)
+    assert_matches_autograd(*random_start(length, **variant, **ONE_MINIBATCH))
+
+
+@pytest.mark.parametrize("task", TASKS, ids=SwapTask.describe)
+@pytest.mark.parametrize("variant", [{}, {"shape": {"n_heads": 2, "d_head": 9}}, {"sharpness": 300}], ids=str)
+def test_outputs_and_gradients_match_autograd_on_every_kind_of_task(task, variant):
+    settings = ONE_MINIBATCH | {"reward": "shaped", "max_episode_steps": 4, "num_steps": 9}
+    assert_matches_autograd(*random_start(task=task, **variant, **settings))
+
+
+def test_attention_to_a_token_that_is_absent_does_not_underflow():
+    run, start = random_start(task=SwapTask(4, hidden=0.2), **ONE_MINIBATCH)
+    for weights in start.weights:  # the scores ignore positions, and the blank outscores any item by far
+        weights["pos_embed.W_pos"][...] = weights["blocks.0.attn.W_Q"][...] = 0
+        key = weights["blocks.0.attn.W_K"][0] @ weights["blocks.0.attn.b_Q"][0]
+        weights["embed.W_E"][4] = 400 * key / (key @ key)
+    engine = KernelEngine(run, start)
+    engine.advance(np.zeros(1))
+    values = PlainPPO(run, start).samples(played_by(engine, run))[3].numpy()
+    np.testing.assert_allclose(engine.rollout.records[: len(values), OLD_VALUE], values, rtol=1e-3, atol=1e-4)
+
+
+def assert_matches_autograd(run, start):
     engine, judge = KernelEngine(run, start), PlainPPO(run, start)
     engine.advance(np.zeros(1))
     played, records = played_by(engine, run), engine.rollout.records[: run.settings.batch_size]
@@ -58,6 +94,8 @@ def test_outputs_and_gradients_match_autograd(length, variant):
         {"length": 3, "num_envs": 19, "num_steps": 8, "vf_coef": 2, "max_grad_norm": 50, "clip_coef": 0.02},
         {"shape": {"n_heads": 2, "d_head": 4}, "learning_rate": 0.003, "num_steps": 32},
         {"sharpness": 300, "num_steps": 32},
+        {"task": SwapTask(5, "any", noise=0.2, hidden=0.2), "num_steps": 16, "max_episode_steps": 5},
+        {"task": SwapTask(12, "any"), "num_steps": 8, "reward": "shaped"},
         {"length": 3, "d_model": 1, "num_envs": 1, "num_steps": 2, "num_minibatches": 1, "learning_rate": 0.003},
     ],
     ids=str,
@@ -74,24 +112,63 @@ def test_whole_updates_match_plain_ppo(case):
     assert np.abs(moved).max() > 1e-3
 
 
-@pytest.mark.parametrize(("length", "reward"), [(2, "sparse"), (3, "shaped"), (4, "sparse"), (20, "shaped")])
-def test_stepping_matches_the_gymnasium_environment(length, reward):
-    run, start = random_start(length, reward=reward, max_episode_steps=9, num_envs=4, gamma=0)
+@pytest.mark.parametrize(
+    ("length", "n_tokens", "n_actions", "heads"), [(1, 5, 3, 1), (3, 2, 11, 1), (4, 9, 2, 2), (33, 256, 70, 1)]
+)
+def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_actions, heads):
+    task, draw = EnvironmentTask("made up", length, n_tokens, n_actions, object), np.random.default_rng(0)
+    run, start = random_start(task=task, shape={"n_heads": heads}, num_envs=3, num_steps=12)
+    engine, judge = KernelEngine(run, start), PlainPPO(run, start)
+    for update in range(2):
+        seen, last = draw.integers(n_tokens, size=(13, 3, length)), draw.integers(n_tokens, size=(12, 3, length))
+        ended = draw.random((12, 3)) < 0.3
+        reached, terminated = np.where(ended[..., None], last, seen[1:]), ended & (draw.random((12, 3)) < 0.5)
+        actions, rewards = draw.integers(n_actions, size=(12, 3)), draw.normal(size=(12, 3))
+        experience = Experience(seen[:-1], reached, actions, rewards, terminated, ended)
+        measures = engine.learn(experience, run.settings.learning_rate)
+        expected = judge.update(experience, kernel_orders(run, update * 36))
+        assert list(measures) == pytest.approx(list(expected.values()), rel=1e-3, abs=1e-6)
+        assert_same_weights(engine.checkpoints()[0].weights, judge.weights(), atol=1e-5)
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task.is_noisy], ids=SwapTask.describe)
+def test_observations_are_those_of_the_stream_and_a_resume_is_exact(task):
+    run, start = random_start(task=task, num_steps=16, max_episode_steps=5)
+    engine = KernelEngine(run, start)
+    engine.advance(np.full(1, 1e-3))
+    resumed = KernelEngine(run, engine.checkpoints()[0])
+    for each in (engine, resumed):
+        each.advance(np.full(1, 1e-3))
+    np.testing.assert_array_equal(engine.adam.weights, resumed.adam.weights)
+    states, tokens = (rows[:, : task.length] for rows in (engine.rollout.states, engine.rollout.tokens))
+    key = stream_key(run.seed, Purpose.OBSERVATIONS)
+    np.testing.assert_array_equal(tokens, observed(task, key, 128 + np.arange(136), states))
+    assert (tokens != states).any()
+
+
+@pytest.mark.parametrize(
+    ("task", "reward"),
+    [(SwapTask(2), "sparse"), (SwapTask(4), "sparse"), (SwapTask(4, "prefix"), "sparse")]
+    + [(task, "shaped") for task in [SwapTask(3), SwapTask(20), SwapTask(64, "any"), *TASKS[:5]]],
+    ids=lambda value: value if isinstance(value, str) else value.describe(),
+)
+def test_stepping_matches_the_gymnasium_environment(task, reward):
+    run, start = random_start(task=task, reward=reward, max_episode_steps=9, num_envs=4, gamma=0)
     engine = KernelEngine(run, start)
     measures = dict(zip(MEASURES, engine.advance(np.zeros(1))[0, 0], strict=True))
     played, records = played_by(engine, run), engine.rollout.records.reshape(129, 4, -1)
-    env = gymnasium.make("sortinterp/AdjacentSwap-v0", length=length, reward=reward, max_episode_steps=9)
+    env = gymnasium.make("sortinterp/Swap-v0", task=task, reward=reward, max_episode_steps=9)
     env, finished = gymnasium.wrappers.RecordEpisodeStatistics(env), []
     for column in range(4):
-        state, _ = env.reset(options={"start": played.states[0, column]})
+        state, info = env.reset(options={"start": played.states[0, column]})
         for step in range(128):
-            assert state.tolist() == played.states[step, column].tolist()
+            assert info.get("state", state).tolist() == played.states[step, column].tolist()
             state, earned, terminated, truncated, info = env.step(played.actions[step, column])
             assert records[step, column, REWARD] == pytest.approx(earned)
             assert records[step, column, GOES_ON] == (not (terminated or truncated))
             if terminated or truncated:
                 finished.append([info["episode"]["r"], info["episode"]["l"], 1, terminated])
-                state, _ = env.reset(options={"start": played.states[step + 1, column]})  # refuses a sorted start
+                state, info = env.reset(options={"start": played.states[step + 1, column]})  # refuses a sorted start
     assert [measures[name] for name in MEASURES[-4:]] == pytest.approx(np.sum(finished, axis=0), abs=1e-4)
 
 
@@ -116,7 +193,7 @@ def test_no_stored_transition_leads_from_a_final_state_to_a_fresh_one():
     states = played.states.reshape(-1, 3)
     assert not (states == [0, 1, 2]).all(axis=1).any()
     assert 50 < (~goes_on).sum() < 1000
-    np.testing.assert_array_equal(swapped(states[:1024], played.actions.ravel())[goes_on], states[8:][goes_on])
+    np.testing.assert_array_equal(run.task.apply(states[:1024], played.actions.ravel())[goes_on], states[8:][goes_on])
 
 
 def test_starts_are_uniform_and_actions_follow_the_policy():
@@ -142,7 +219,7 @@ def test_no_environment_of_one_seed_repeats_one_of_another():
         run, start = random_start(20, seed=seed, max_episode_steps=1, num_steps=16)
         engine = KernelEngine(run, start)
         engine.advance(np.zeros(1))
-        starts += [state.tobytes() for state in engine.rollout.tokens]
+        starts += [state.tobytes() for state in engine.rollout.states]
     assert len(set(starts)) == len(starts) == 2 * 17 * 8
 
 

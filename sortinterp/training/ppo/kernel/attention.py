@@ -8,7 +8,7 @@ from jaxtyping import Integer
 
 from sortinterp.training.ppo.kernel.compiling import compiled
 from sortinterp.training.ppo.kernel.memory import VALUE, Block, Network, Rollout
-from sortinterp.training.ppo.kernel.products import multiply, multiply_transposed
+from sortinterp.training.ppo.kernel.products import clear_rows, multiply, multiply_transposed
 from sortinterp.training.ppo.kernel.simd import LANES, exp, fma, load, maximum, splat, store
 
 Rows = Integer[np.ndarray, " sample"]
@@ -19,19 +19,19 @@ def forward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.i
     """Write the outputs for the states `rows` from `lane` on, and keep the attention to each token and position."""
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
     outputs = block.outputs[lane : lane + len(tables.direct)]
-    length, samples = states.shape[1], outputs.shape[1]
+    count, length, samples = tables.qk.shape[1], net.length, outputs.shape[1]
     for sample in range(samples):
         last = states[rows[sample], length - 1]
         for output in range(len(outputs)):
             outputs[output, sample] = tables.direct[output, last]
 
     for head in range(len(patterns)):
-        by_token, by_position = patterns[head][:length], patterns[head][length : 2 * length]
+        by_token, by_position = patterns[head][:count], patterns[head][count : count + length]
         for sample in range(samples):
             tokens = states[rows[sample]]
             scores = tables.qk[head, tokens[length - 1]]
             for position in range(length):
-                by_position[position, sample] = scores[tokens[position]] + scores[np.uint64(length + position)]
+                by_position[position, sample] = scores[tokens[position]] + scores[np.uint64(count + position)]
         for at in range(0, samples, LANES):
             highest, denominator = load(by_position, (0, at)), splat(0)
             for position in range(1, length):
@@ -43,11 +43,12 @@ def forward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.i
             reciprocal = 1.0 / denominator
             for position in range(length):
                 store(by_position, (position, at), load(by_position, (position, at)) * reciprocal)
+        clear_rows(by_token)
         for sample in range(samples):
             tokens = states[rows[sample]]
             for position in range(length):
-                by_token[tokens[position], sample] = by_position[position, sample]
-        multiply(outputs, tables.ov[head], patterns[head][: 2 * length], True)
+                by_token[tokens[position], sample] += by_position[position, sample]
+        multiply(outputs, tables.ov[head], patterns[head][: count + length], True)
 
 
 @compiled
@@ -56,17 +57,17 @@ def backward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.
     tables, states, patterns = net.tables, rollout.tokens, block.patterns[int(lane == VALUE)]
     table_grads, pattern_grads = net.table_grads, block.pattern_grads
     grads = block.grads[lane : lane + len(tables.direct)]
-    length, samples = states.shape[1], grads.shape[1]
+    count, length, samples = tables.qk.shape[1], net.length, grads.shape[1]
     for sample in range(samples):
         last = states[rows[sample], length - 1]
         for output in range(len(grads)):
             table_grads.direct[output, last] += grads[output, sample]
 
-    by_token, by_position = pattern_grads[:length], pattern_grads[length : 2 * length]
+    by_token, by_position = pattern_grads[:count], pattern_grads[count : count + length]
     for head in range(len(patterns)):
-        pattern = patterns[head][length : 2 * length]
+        pattern = patterns[head][count : count + length]
         multiply_transposed(table_grads.ov[head], grads, patterns[head], True)
-        multiply(pattern_grads[: 2 * length], tables.ov[head].T, grads, False)
+        multiply(pattern_grads[: count + length], tables.ov[head].T, grads, False)
         for sample in range(samples):
             tokens = states[rows[sample]]
             for position in range(length):
@@ -87,4 +88,4 @@ def backward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.
             for position in range(length):
                 grad = by_position[position, sample]
                 score_grads[tokens[position]] += grad
-                score_grads[np.uint64(length + position)] += grad
+                score_grads[np.uint64(count + position)] += grad

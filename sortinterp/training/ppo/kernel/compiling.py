@@ -158,6 +158,7 @@ _WORD = ir.IntType(64)
 _DTYPES = {
     jaxtyping.Float: np.float32,
     jaxtyping.Int: np.int64,
+    jaxtyping.Int16: np.int16,
     jaxtyping.UInt8: np.uint8,
     jaxtyping.UInt32: np.uint32,
 }

@@ -9,13 +9,18 @@ import numpy as np
 from jaxtyping import Float
 
 from sortinterp.models.configs import critic_architecture
-from sortinterp.tasks.swap import SHAPING
-from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
-from sortinterp.training.ppo.kernel import tabulated
+from sortinterp.tasks.swap import SHAPING, SwapTask
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Experience, Pair
+from sortinterp.training.ppo.kernel import adam, tabulated
 from sortinterp.training.ppo.kernel.compiling import pack
-from sortinterp.training.ppo.kernel.loop import run_updates
+from sortinterp.training.ppo.kernel.loop import AVERAGED, run_updates
 from sortinterp.training.ppo.kernel.memory import (
+    ACTION,
     BLOCK,
+    DISTANCE_RULES,
+    GOES_ON,
+    REWARD,
+    TARGET,
     WEIGHT,
     Adam,
     Block,
@@ -26,6 +31,7 @@ from sortinterp.training.ppo.kernel.memory import (
     Parameters,
     Rollout,
     Settings,
+    Task,
     Workspace,
     padded,
     panels,
@@ -33,7 +39,7 @@ from sortinterp.training.ppo.kernel.memory import (
 )
 from sortinterp.training.ppo.kernel.simd import LANES
 from sortinterp.training.ppo.runs import AgentRun
-from sortinterp.training.ppo.streams import Purpose, stream_key
+from sortinterp.training.ppo.streams import Purpose, stream_key, threshold
 
 T = TypeVar("T")
 
@@ -54,13 +60,14 @@ class KernelEngine:
                 for name, view in views.items():
                     view[...] = arrays[name]
         self.rollout, self.envs = _rollout(run, start.episodes), _environments(start.episodes)
-        is_tabulated = shape.n_heads == 1 and shape.n_ctx <= tabulated.MAX_LENGTH
+        sees_permutations = isinstance(run.task, SwapTask) and not run.task.is_noisy
         panel, by_d_head, by_d_model = panels(shape)
         self.workspace = Workspace(
             actor=self._net(0),
             critic=self._net(1),
-            cells=Cells.allocate(shape.n_ctx if is_tabulated else 0),
+            cells=Cells.allocate(shape, sees_permutations, tabulated.suits(shape)),
             rollout=self.rollout,
+            task=_task(run),
             envs=self.envs,
             acting=Block.allocate(shape, padded(run.settings.num_envs)),
             learning=Block.allocate(shape, BLOCK),
@@ -68,7 +75,6 @@ class KernelEngine:
             panel=panel,
             panel_by_d_head=by_d_head,
             panel_by_d_model=by_d_model,
-            grams=zeros(2, shape.n_ctx, padded(shape.n_ctx)),
             settings=_settings(run),
         )
         self._words = pack(self.workspace)
@@ -86,14 +92,17 @@ class KernelEngine:
         shape = self._shapes[role]
         *_, thin, _, size = Parameters.starts(shape)
         gradient, folding, grads = zeros(size), Folding.allocate(shape), Folding.allocate(shape)
+        rank = adam.factored_rank(shape)
         return Network(
             weights=self._parameters(self.adam.weights, role),
             gradient=Parameters.inside(gradient, shape),
-            thin_gradient=gradient[:thin],
+            formed_gradient=gradient[:thin] if rank else gradient,
+            grams=zeros(2, rank, padded(rank)),
             folding=folding,
             grads=grads,
             tables=folding.tables(),
             table_grads=grads.tables(),
+            length=shape.n_ctx,
             scale=np.float32(shape.d_head**-0.5),
             start=self._starts[role],
         )
@@ -113,6 +122,18 @@ class KernelEngine:
         self._adam_steps += len(history) * settings.update_epochs * settings.num_minibatches
         return history[None]
 
+    def learn(self, experience: Experience, learning_rate: float) -> Float[np.ndarray, " measure"]:
+        """Run one update on a rollout that was played in Python. Its tokens are used as indices, unchecked."""
+        rollout, batch = self.rollout, self._run.settings.batch_size
+        rollout.tokens[...] = np.concatenate([experience.observations, experience.reached]).reshape(2 * batch, -1)
+        goes_on = ~np.asarray(experience.ended, bool)
+        goes_on[-1] = False  # the end of the rollout bootstraps as the end of time does
+        bootstraps = ~(goes_on | np.asarray(experience.terminated, bool))
+        columns = {ACTION: experience.actions, REWARD: experience.rewards, GOES_ON: goes_on, TARGET: bootstraps}
+        for column, values in columns.items():
+            rollout.records[:batch, column] = np.ravel(values)
+        return self.advance(np.array([learning_rate]))[0, 0, :AVERAGED]
+
     def checkpoints(self) -> list[Checkpoint]:
         def copied(flat: np.ndarray, are_weights: bool = False) -> Pair:
             actor, critic = (
@@ -122,7 +143,7 @@ class KernelEngine:
             )
             return actor, critic
 
-        tokens = self.rollout.tokens[self._run.settings.batch_size :].astype(np.int64)
+        tokens = self.rollout.states[self._run.settings.batch_size :].astype(np.int64)
         episodes = Episodes(tokens, self.envs.steps.copy(), self.envs.returns.copy())
         moments = copied(self.adam.first_moments), copied(self.adam.second_moments)
         return [Checkpoint(copied(self.adam.weights, True), *moments, self._adam_steps, episodes, self._steps)]
@@ -149,12 +170,34 @@ def _interruptibly(work: Callable[[], T]) -> T:
 
 def _rollout(run: AgentRun, episodes: Episodes) -> Rollout:
     settings, length = run.settings, run.architecture.n_ctx
-    tokens = np.zeros((settings.batch_size + settings.num_envs, length), np.uint8)
-    tokens[settings.batch_size :] = episodes.tokens
+    states = tokens = np.zeros((settings.batch_size + settings.num_envs, length), np.uint8)
+    states[settings.batch_size :] = episodes.tokens
+    if not isinstance(run.task, SwapTask):
+        tokens = np.zeros((2 * settings.batch_size, length), np.uint8)
+    elif run.task.is_noisy:
+        tokens = np.zeros_like(states)
     minibatch = zeros(LANES, padded(settings.minibatch_size, BLOCK))
     minibatch[WEIGHT, : settings.minibatch_size] = 1 / settings.minibatch_size
     order = np.zeros(settings.batch_size + BLOCK, np.uint32)  # the last block may read past the end, at no weight
-    return Rollout(tokens, np.zeros(tokens.shape, np.uint32), zeros(len(tokens), LANES), order, minibatch)
+    return Rollout(states, tokens, np.zeros(tokens.shape, np.uint32), zeros(len(states), LANES), order, minibatch)
+
+
+def _task(run: AgentRun) -> Task:
+    task, no_moves, no_distances = run.task, np.zeros((0, 2), np.uint8), np.zeros(0, np.int16)
+    if not isinstance(task, SwapTask):
+        return Task(no_moves, no_moves, 0, no_distances, False, np.uint64(0), np.uint64(0))
+    is_moved = task.table != np.arange(task.length)
+    spans = np.column_stack([is_moved.argmax(axis=1), task.length - is_moved[:, ::-1].argmax(axis=1)])
+    needs_distances = task.distance_rule == "table" and SHAPING[run.settings.reward]
+    return Task(
+        table=task.table.astype(np.uint8),
+        spans=spans.astype(np.uint8),
+        distance_rule=DISTANCE_RULES.index(task.distance_rule),
+        distances=task.distances if needs_distances else no_distances,
+        is_noisy=task.is_noisy,
+        noise=np.uint64(threshold(task.noise)),
+        hidden=np.uint64(threshold(task.hidden)),
+    )
 
 
 def _environments(episodes: Episodes) -> Environments:
@@ -170,8 +213,10 @@ def _settings(run: AgentRun) -> Settings:
     limited: dict[str, Any] = {name: min(value, largest) for name, value in given.items()}
     return Settings(
         **limited,
+        n_actions=run.architecture.d_vocab_out,
         shaping=np.float32(SHAPING[run.settings.reward]),
         action_key=stream_key(run.seed, Purpose.ACTIONS),
         reset_key=stream_key(run.seed, Purpose.RESETS),
         minibatch_key=stream_key(run.seed, Purpose.MINIBATCHES),
+        observation_key=stream_key(run.seed, Purpose.OBSERVATIONS),
     )

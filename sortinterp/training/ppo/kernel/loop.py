@@ -18,7 +18,7 @@ from sortinterp.training.ppo.kernel.memory import (
     WEIGHT,
     Workspace,
 )
-from sortinterp.training.ppo.kernel.rollout import collect, estimate_advantages, random_bits, shuffle
+from sortinterp.training.ppo.kernel.rollout import collect, estimate_advantages, random_bits, review, shuffle
 from sortinterp.training.ppo.kernel.simd import (
     LANES,
     WIDE,
@@ -40,7 +40,7 @@ from sortinterp.training.ppo.kernel.simd import (
 )
 from sortinterp.training.ppo.settings import ADVANTAGE_EPSILON
 
-_AVERAGED = MEASURES.index("episode_return")  # the measures before this one are means over minibatches
+AVERAGED = MEASURES.index("episode_return")  # the measures before this one are means over minibatches
 _POLICY_LOSS, _VALUE_LOSS, _ENTROPY, _KL, _CLIPPED = map(
     MEASURES.index, ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 )
@@ -65,7 +65,10 @@ def run_updates(
     use_cells = one_layer.refold(work)
     for update in range(len(learning_rates)):
         measures = history[update]
-        collect(work, use_cells, steps_done, measures)
+        if len(work.task.table):
+            collect(work, use_cells, steps_done, measures)
+        else:
+            review(work, use_cells)
         estimate_advantages(work.rollout.records, settings)
         for epoch in range(settings.update_epochs):
             shuffle(order, batch, random_bits(random_bits(settings.minibatch_key, steps_done), epoch))
@@ -83,7 +86,7 @@ def run_updates(
                     flush_denormals(was_flushing)
                     return update
                 use_cells = one_layer.refold(work)
-        for measure in range(_AVERAGED):
+        for measure in range(AVERAGED):
             measures[measure] /= settings.update_epochs * settings.num_minibatches
         steps_done += batch
     flush_denormals(was_flushing)
@@ -119,7 +122,7 @@ def gather(
 def policy_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measure"]) -> None:
     """The clipped surrogate and the entropy bonus, for the block that begins at sample `start`."""
     outputs, grads, minibatch = work.learning.outputs, work.learning.grads, work.rollout.minibatch
-    settings, actions = work.settings, len(work.actor.tables.direct)
+    settings, actions = work.settings, work.settings.n_actions
     losses = entropies = divergences = clipped = zero = zeros_like(load_wide(outputs, (0, 0)))
     for at in range(0, outputs.shape[1], WIDE):
         action, weight = load_wide(minibatch, (ACTION, start + at)), load_wide(minibatch, (WEIGHT, start + at))

@@ -6,6 +6,7 @@
       cells             both networks' tables multiplied out, for `tabulated.py`
       acting, learning  a `Block` each: the outputs of one step's samples, or of `BLOCK` samples of a minibatch
       rollout           an update's samples: row `step * num_envs + env` has its tokens and a record of eight floats
+      task              the table of moves, how to find a distance, and the chances of noise
       envs, settings    the episodes in progress, and the run's numbers
 
 Arrays are C-ordered, and floats are float32. A *source* is a token or a position: the tokens come first, then the
@@ -20,7 +21,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt8, UInt32
+from jaxtyping import Float, Int, Int16, UInt8, UInt32
 
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
@@ -33,12 +34,19 @@ ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
 
 Q, K, V = range(3)
 
-# The columns of `Rollout.records`.
+DISTANCE_RULES = ("inversions", "cycles", "table")
+
+# The columns of `Rollout.records`. In a rollout from Python, TARGET is at first 1 where a sample must bootstrap.
 ACTION, LOG_PROBABILITY, OLD_VALUE, ADVANTAGE, TARGET, REWARD, GOES_ON, WEIGHT = range(8)
 
 
 def padded(size: int, multiple: int = LANES) -> int:
     return -(-size // multiple) * multiple
+
+
+def source_count(shape: Architecture) -> int:
+    """The tokens, the positions and b_O, padded."""
+    return padded(shape.d_vocab + shape.n_ctx + 1)
 
 
 def zeros(*shape: int) -> np.ndarray:
@@ -66,7 +74,7 @@ class Parameters(NamedTuple):
     @staticmethod
     def shapes(shape: Architecture) -> list[tuple[int, ...]]:
         heads, width, d_head, outputs = shape.n_heads, padded(shape.d_model), padded(shape.d_head), shape.d_vocab_out
-        thin = [(padded(2 * shape.n_ctx + 1), width), (outputs, width), (heads, d_head), (heads, d_head), (outputs,)]
+        thin = [(source_count(shape), width), (outputs, width), (heads, d_head), (heads, d_head), (outputs,)]
         return [*thin, (heads, 3, width, d_head), (heads, d_head, width)]
 
     @classmethod
@@ -81,17 +89,17 @@ class Parameters(NamedTuple):
 
     def named(self, shape: Architecture) -> Weights:
         """Unpadded views under TransformerLens's names. b_K is left out: softmax ignores it, so it never moves."""
-        length, width, d_head = shape.n_ctx, shape.d_model, shape.d_head
+        tokens, b_o, width, d_head = shape.d_vocab, shape.d_vocab + shape.n_ctx, shape.d_model, shape.d_head
         return {
-            "embed.W_E": self.sources[:length, :width],
-            "pos_embed.W_pos": self.sources[length : 2 * length, :width],
+            "embed.W_E": self.sources[:tokens, :width],
+            "pos_embed.W_pos": self.sources[tokens:b_o, :width],
             "blocks.0.attn.W_Q": self.w_qkv[:, Q, :width, :d_head],
             "blocks.0.attn.W_K": self.w_qkv[:, K, :width, :d_head],
             "blocks.0.attn.W_V": self.w_qkv[:, V, :width, :d_head],
             "blocks.0.attn.W_O": self.w_o[:, :d_head, :width],
             "blocks.0.attn.b_Q": self.b_q[:, :d_head],
             "blocks.0.attn.b_V": self.b_v[:, :d_head],
-            "blocks.0.attn.b_O": self.sources[2 * length, :width],
+            "blocks.0.attn.b_O": self.sources[b_o, :width],
             "unembed.W_U": self.w_u[:, :width].T,
             "unembed.b_U": self.b_u[: shape.d_vocab_out],
         }
@@ -100,7 +108,7 @@ class Parameters(NamedTuple):
 class Tables(NamedTuple):
     """A folded network: three views of the rows of `Folding.table`."""
 
-    qk: Float[np.ndarray, "head length source"]
+    qk: Float[np.ndarray, "head token source"]
     ov: Float[np.ndarray, "head output source"]
     direct: Float[np.ndarray, "output source"]
 
@@ -108,35 +116,37 @@ class Tables(NamedTuple):
 class Folding(NamedTuple):
     """The steps from a network's weights to its tables, or the gradient with respect to each."""
 
-    last: Float[np.ndarray, "length d_model"]  # the last position's embedding, for each token
-    queries: Float[np.ndarray, "head length d_head"]
+    last: Float[np.ndarray, "token d_model"]  # the last position's embedding, for each token
+    queries: Float[np.ndarray, "head token d_head"]
     readout: Float[np.ndarray, "head output d_head"]  # (W_O W_U).T
     readers: Float[np.ndarray, "row d_model"]  # for each row of the table, the direction in which it reads a source
     table: Float[np.ndarray, "row source"]
 
     @classmethod
     def allocate(cls, shape: Architecture) -> Folding:
-        length, heads, outputs = shape.n_ctx, shape.n_heads, shape.d_vocab_out
-        width, d_head, rows = padded(shape.d_model), padded(shape.d_head), heads * (length + outputs) + outputs
-        sizes = [(length, width), (heads, length, d_head), (heads, outputs, d_head), (rows, width)]
-        return cls(*(zeros(*size) for size in sizes), zeros(rows, padded(2 * length + 1)))  # type: ignore[call-arg]
+        tokens, heads, outputs = shape.d_vocab, shape.n_heads, shape.d_vocab_out
+        width, d_head, rows = padded(shape.d_model), padded(shape.d_head), heads * (tokens + outputs) + outputs
+        queries, readout = zeros(heads, tokens, d_head), zeros(heads, outputs, d_head)
+        return cls(zeros(tokens, width), queries, readout, zeros(rows, width), zeros(rows, source_count(shape)))
 
     def tables(self) -> Tables:
-        (heads, length, _), outputs = self.queries.shape, self.readout.shape[1]
-        qk, ov, direct = np.split(self.table, [heads * length, heads * (length + outputs)])
-        return Tables(qk.reshape(heads, length, -1), ov.reshape(heads, outputs, -1), direct)
+        (heads, tokens, _), outputs = self.queries.shape, self.readout.shape[1]
+        qk, ov, direct = np.split(self.table, [heads * tokens, heads * (tokens + outputs)])
+        return Tables(qk.reshape(heads, tokens, -1), ov.reshape(heads, outputs, -1), direct)
 
 
 class Network(NamedTuple):
     """The actor or the critic."""
 
     weights: Parameters
-    gradient: Parameters  # of the thin parameters only; see `adam.py` for the matrices
-    thin_gradient: Float[np.ndarray, " size"]  # the same, flat
+    gradient: Parameters
+    formed_gradient: Float[np.ndarray, " size"]  # the part of it that is written out, flat; see `adam.py`
+    grams: Float[np.ndarray, "2 rank rank"]  # empty where that is all of it
     folding: Folding
     grads: Folding
     tables: Tables
     table_grads: Tables
+    length: int
     scale: np.float32  # 1 / sqrt(d_head)
     start: int  # of its weights in `Adam.weights`
 
@@ -151,7 +161,7 @@ class Block(NamedTuple):
 
     @classmethod
     def allocate(cls, shape: Architecture, samples: int) -> Block:
-        lanes, sources = padded(LOGITS + shape.d_vocab_out), padded(2 * shape.n_ctx + 1)
+        lanes, sources = padded(LOGITS + shape.d_vocab_out), source_count(shape)
         patterns = zeros(2, shape.n_heads, sources, samples)
         return cls(zeros(lanes, samples), zeros(lanes, samples), patterns, zeros(sources, samples))
 
@@ -161,31 +171,51 @@ class Cells(NamedTuple):
 
     terms: Float[np.ndarray, "vector cell*lane"]
     term_grads: Float[np.ndarray, "vector cell*lane"]
-    factors: Float[np.ndarray, "net length source"]  # exp of the QK tables
+    factors: Float[np.ndarray, "net token source"]  # exp of the QK tables
     outputs: Float[np.ndarray, "source_or_last lane"]  # the OV tables, then the direct tables
     output_grads: Float[np.ndarray, "source_or_last lane"]
     score_grads: Float[np.ndarray, "source lane"]
+    length: int
+    actions: int
+    sees_permutations: bool
 
     @classmethod
-    def allocate(cls, length: int) -> Cells:
-        lanes, sources = padded(LOGITS + length - 1), padded(2 * length + 1)
-        terms, outputs = (lanes // LANES, length**3 * LANES), (3 * length, lanes)
-        factors = zeros(2, length, sources)
-        return cls(zeros(*terms), zeros(*terms), factors, zeros(*outputs), zeros(*outputs), zeros(sources, LANES))
+    def allocate(cls, shape: Architecture, sees_permutations: bool, is_used: bool) -> Cells:
+        tokens, length, lanes = shape.d_vocab * is_used, shape.n_ctx, padded(LOGITS + shape.d_vocab_out)
+        terms, outputs = (lanes // LANES, tokens * length * tokens * LANES), (2 * tokens + length, lanes)
+        factors, score_grads = zeros(2, tokens, source_count(shape)), zeros(source_count(shape), LANES)
+        arrays = zeros(*terms), zeros(*terms), factors, zeros(*outputs), zeros(*outputs), score_grads
+        return cls(*arrays, length, shape.d_vocab_out, sees_permutations)
 
 
 class Rollout(NamedTuple):
-    """An update's samples, step by step. One more step holds the states that the environments are now in."""
+    """An update's samples, step by step. One more step holds the states that the environments are now in.
 
-    tokens: UInt8[np.ndarray, "sample length"]
+    A rollout that was played in Python has no states. After its samples come the tokens that each of them led to.
+    """
+
+    states: UInt8[np.ndarray, "sample length"]
+    tokens: UInt8[np.ndarray, "sample length"]  # what the networks see: the same array, unless the task is noisy
     cells: UInt32[np.ndarray, "sample length"]  # where each position's token is in `Cells.terms`
     records: Float[np.ndarray, "sample field"]
     order: UInt32[np.ndarray, " sample"]  # the samples in the order of this epoch's minibatches
     minibatch: Float[np.ndarray, "field sample"]
 
 
+class Task(NamedTuple):
+    """A `SwapTask` as the kernel reads it. It has no moves where the environment is stepped in Python."""
+
+    table: UInt8[np.ndarray, "action position"]
+    spans: UInt8[np.ndarray, "action 2"]  # a move changes nothing outside positions [start, stop)
+    distance_rule: int  # an index into `DISTANCE_RULES`
+    distances: Int16[np.ndarray, " permutation"]  # empty unless the rule is "table" and the reward is shaped
+    is_noisy: bool
+    noise: np.uint64  # the two chances, as `streams.threshold` gives them
+    hidden: np.uint64
+
+
 class Environments(NamedTuple):
-    """What each environment holds besides its tokens."""
+    """What each environment holds besides its state."""
 
     steps: Int[np.ndarray, " env"]
     returns: Float[np.ndarray, " env"]
@@ -204,6 +234,7 @@ class Adam(NamedTuple):
 class Settings(NamedTuple):
     """`PPOSettings` as the kernel reads them, and the keys of the run's random streams."""
 
+    n_actions: int
     num_envs: int
     num_steps: int
     update_epochs: int
@@ -219,6 +250,7 @@ class Settings(NamedTuple):
     action_key: np.uint64
     reset_key: np.uint64
     minibatch_key: np.uint64
+    observation_key: np.uint64
 
 
 class Workspace(NamedTuple):
@@ -228,11 +260,11 @@ class Workspace(NamedTuple):
     critic: Network
     cells: Cells
     rollout: Rollout
+    task: Task
     envs: Environments
     acting: Block
     learning: Block
     adam: Adam
-    grams: Float[np.ndarray, "2 rank rank"]
     panel: Float[np.ndarray, " size"]  # part of a matrix's gradient; the next two are views of it
     panel_by_d_head: Float[np.ndarray, "row d_head"]
     panel_by_d_model: Float[np.ndarray, "row d_model"]

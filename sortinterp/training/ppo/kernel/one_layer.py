@@ -3,8 +3,8 @@
 Every table entry is the dot product of a source (a token or position embedding) with a reader: the direction in
 which a query, or an output, reads the residual stream. So one product with the sources gives all three tables.
 
-This is `models.folding` again, in float32 and with its derivative, since it runs after every minibatch: in about
-2 microseconds at the default size, which is the cost of one call into NumPy.
+This is `models.folding` again, in float32 and with its derivative, since it runs after every minibatch, in the time of
+a few calls into NumPy.
 """
 
 import numpy as np
@@ -69,22 +69,22 @@ def weight_gradients(work: Workspace, use_cells: bool) -> None:
 def fold(net: Network) -> None:
     weights, scale, table, readers = net.weights, net.scale, net.folding.table, net.folding.readers
     last, queries, readout = net.folding.last, net.folding.queries, net.folding.readout
-    heads, length, outputs = len(queries), len(last), readout.shape[1]
-    direct = len(table) - outputs
-    for token in range(length):
+    heads, tokens, outputs = len(queries), len(last), readout.shape[1]
+    direct, b_o = len(table) - outputs, tokens + net.length  # b_O is the source after the last position
+    for token in range(tokens):
         copy(last[token], weights.sources[token])
-        add_scaled(last[token], 1, weights.sources[2 * length - 1])
+        add_scaled(last[token], 1, weights.sources[b_o - 1])
     for head in range(heads):
-        qk, ov = head * length, heads * length + head * outputs
+        qk, ov = head * tokens, heads * tokens + head * outputs
         multiply(queries[head], last, weights.w_qkv[head, Q], False)
-        for token in range(length):
+        for token in range(tokens):
             for at in range(0, queries.shape[2], LANES):
                 store(
                     queries,
                     (head, token, at),
                     (load(queries, (head, token, at)) + load(weights.b_q, (head, at))) * scale,
                 )
-        multiply_transposed(readers[qk : qk + length], queries[head], weights.w_qkv[head, K], False)
+        multiply_transposed(readers[qk : qk + tokens], queries[head], weights.w_qkv[head, K], False)
         multiply_transposed(readout[head], weights.w_u, weights.w_o[head], False)
         multiply_transposed(readers[ov : ov + outputs], readout[head], weights.w_qkv[head, V], False)
     for output in range(outputs):
@@ -94,10 +94,10 @@ def fold(net: Network) -> None:
     # The direct path adds the last position's embedding and every bias to each token's column.
     for output in range(outputs):
         row = table[direct + output]
-        constant = row[2 * length - 1] + row[2 * length] + weights.b_u[output]
+        constant = row[b_o - 1] + row[b_o] + weights.b_u[output]
         for head in range(heads):
             constant += dot(readout[head, output], weights.b_v[head])
-        for token in range(length):
+        for token in range(tokens):
             row[token] += constant
 
 
@@ -105,26 +105,26 @@ def fold(net: Network) -> None:
 def unfold(net: Network) -> None:
     """The chain rule through `fold`: from `grads.table`, left cleared, to `gradient` and `gradient_factors`."""
     weights, folding, scale, grads, gradient = net.weights, net.folding, net.scale, net.grads, net.gradient
-    heads, length, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
-    direct, used = len(folding.table) - outputs, 2 * length + 1
+    heads, tokens, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
+    direct, b_o = len(folding.table) - outputs, tokens + net.length
     for output in range(outputs):
         row, constant = grads.table[direct + output], np.float32(0)
-        for token in range(length):
+        for token in range(tokens):
             constant += row[token]
-        row[2 * length - 1] = row[2 * length] = gradient.b_u[output] = constant
+        row[b_o - 1] = row[b_o] = gradient.b_u[output] = constant
 
-    multiply(grads.readers, grads.table, weights.sources[:used], False)
-    multiply(gradient.sources[:used], grads.table.T, folding.readers, False)
+    multiply(grads.readers, grads.table, weights.sources[: b_o + 1], False)
+    multiply(gradient.sources[: b_o + 1], grads.table.T, folding.readers, False)
     clear_rows(grads.table)
     for output in range(outputs):
         copy(gradient.w_u[output], grads.readers[direct + output])
 
     for head in range(heads):
-        qk, ov = head * length, heads * length + head * outputs
-        key_grads, query_grads = grads.readers[qk : qk + length], grads.queries[head]
+        qk, ov = head * tokens, heads * tokens + head * outputs
+        key_grads, query_grads = grads.readers[qk : qk + tokens], grads.queries[head]
         multiply(query_grads, key_grads, weights.w_qkv[head, K], False)
         clear(gradient.b_q[head])
-        for token in range(length):
+        for token in range(tokens):
             for at in range(0, query_grads.shape[1], LANES):
                 store(query_grads, (token, at), load(query_grads, (token, at)) * scale)
             add_scaled(gradient.b_q[head], 1, query_grads[token])
@@ -138,22 +138,22 @@ def unfold(net: Network) -> None:
             add_scaled(gradient.b_v[head], gradient.b_u[output], folding.readout[head, output])
         multiply(gradient.w_u, readout_grads, weights.w_o[head], True)
 
-    for token in range(length):
+    for token in range(tokens):
         add_scaled(gradient.sources[token], 1, grads.last[token])
-        add_scaled(gradient.sources[2 * length - 1], 1, grads.last[token])
+        add_scaled(gradient.sources[b_o - 1], 1, grads.last[token])
 
 
 @inlined
 def gradient_factors(net: Network, matrix: int) -> tuple[Matrix, Matrix]:
     """After `unfold`, the gradient of a matrix is `left.T @ right`. Matrices count as they lie in memory."""
     folding, grads = net.folding, net.grads
-    heads, length, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
+    heads, tokens, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
     if matrix >= 3 * heads:  # W_O; the last readers are W_U as it was before the step
         return grads.readout[matrix - 3 * heads], folding.readers[len(folding.readers) - outputs :]
     head, letter = matrix // 3, matrix % 3
     if letter == Q:
         return folding.last, grads.queries[head]
     if letter == K:
-        return grads.readers[head * length : (head + 1) * length], folding.queries[head]
-    first = heads * length + head * outputs
+        return grads.readers[head * tokens : (head + 1) * tokens], folding.queries[head]
+    first = heads * tokens + head * outputs
     return grads.readers[first : first + outputs], folding.readout[head]

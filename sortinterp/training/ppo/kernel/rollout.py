@@ -1,7 +1,7 @@
 """Playing the environments: random draws, choosing moves, stepping, resetting, and estimating advantages.
 
-The step and the draws are compiled copies of `SwapTask.step` and `streams.random_bits`: one call into NumPy costs more
-than ten whole steps here. The tests hold them equal.
+The step and the draws are compiled copies of `SwapTask.step`, `streams.observed` and `streams.random_bits`: one call
+into NumPy costs more than ten whole steps here. The tests hold them equal.
 """
 
 import numpy as np
@@ -10,10 +10,11 @@ from jaxtyping import Float, Integer
 from sortinterp.tasks.swap import SORTED_REWARD, STEP_REWARD
 from sortinterp.training.ppo.engines import MEASURES
 from sortinterp.training.ppo.kernel import one_layer, tabulated
-from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
 from sortinterp.training.ppo.kernel.memory import (
     ACTION,
     ADVANTAGE,
+    DISTANCE_RULES,
     GOES_ON,
     LOG_PROBABILITY,
     LOGITS,
@@ -25,10 +26,11 @@ from sortinterp.training.ppo.kernel.memory import (
     Environments,
     Rollout,
     Settings,
+    Task,
     Workspace,
 )
 from sortinterp.training.ppo.kernel.simd import LANES, exp, load, log, maximum, splat, store, where
-from sortinterp.training.ppo.streams import GOLDEN, MIXERS, SHIFTS
+from sortinterp.training.ppo.streams import CHANCE_BITS, GOLDEN, ITEM_BITS, MIXERS, SHIFTS
 
 _RETURN, _LENGTH, _EPISODES, _SORTED = map(
     MEASURES.index, ("episode_return", "episode_length", "episodes", "sorted_episodes")
@@ -36,59 +38,94 @@ _RETURN, _LENGTH, _EPISODES, _SORTED = map(
 _SORTED_REWARD, _STEP_REWARD = np.float32(SORTED_REWARD), np.float32(STEP_REWARD)
 _GOLDEN, _MIXER_1, _MIXER_2 = (np.uint64(number) for number in (GOLDEN, *MIXERS))
 _SHIFT_1, _SHIFT_2, _SHIFT_3 = (np.uint64(shift) for shift in SHIFTS)
+_INVERSIONS, _CYCLES = map(DISTANCE_RULES.index, ("inversions", "cycles"))
+_GIVEN = -1
+_ONE = np.uint64(1)
+_ITEM_BITS = np.uint64(ITEM_BITS)
+_NOISE_SHIFT = np.uint64(64 - CHANCE_BITS)
+_ITEM_MASK, _CHANCE_MASK = (_ONE << _ITEM_BITS) - _ONE, np.uint64(2**CHANCE_BITS - 1)
 
 Tokens = Integer[np.ndarray, " length"]
 Measures = Float[np.ndarray, " measure"]
 
 
-@compiled
+@expanded
 def collect(work: Workspace, use_cells: bool, steps_done: int, measures: Measures) -> None:
     """Play `num_steps` steps in each environment, and value the states that they are left in."""
     rollout, envs, block, settings = work.rollout, work.envs, work.acting, work.settings
-    count, tokens, records = settings.num_envs, rollout.tokens, rollout.records
+    count, states, records = settings.num_envs, rollout.states, rollout.records
     batch = count * settings.num_steps
     for env in range(count):
-        for position in range(tokens.shape[1]):
-            tokens[env, position] = tokens[batch + env, position]
-        envs.misplaced[env] = _misplaced(tokens[env])
-        tabulated.locate(tokens[env], rollout.cells[env])
+        for position in range(states.shape[1]):
+            states[env, position] = states[batch + env, position]
+        envs.misplaced[env] = _misplaced(states[env])
 
-    _select_step(envs, 0)
-    one_layer.forward(work, use_cells, envs.rows, block)
+    _look(work, use_cells, np.int64(0), steps_done)
     for first in range(0, batch, count):
-        _choose(block, records[first : first + count], tokens.shape[1] - 1, settings.action_key, steps_done + first)
-        _select_step(envs, first + count)
-        if _swap(rollout, envs, settings, first):
+        _choose(block, records[first : first + count], settings, steps_done + first)
+        if _move(rollout, work.task, envs, settings, first):
             # An episode that ran out of time would have gone on, so its last reward gains the value of where it is.
-            for env in range(count):
-                tabulated.locate(tokens[first + count + env], rollout.cells[first + count + env])
-            one_layer.forward(work, use_cells, envs.rows, block)
+            _look(work, use_cells, first + count, steps_done)
             for env in range(count):
                 if envs.misplaced[env] and not records[first + env, GOES_ON]:
                     records[first + env, REWARD] += settings.gamma * block.outputs[VALUE, env]
         for env in range(count):
-            row = np.uint64(first + count + env)
             if not records[np.uint64(first + env), GOES_ON]:
                 _finish(envs, env, measures)
-                envs.misplaced[env] = _restart(tokens[row], random_bits(settings.reset_key, steps_done + first + env))
-            tabulated.locate(tokens[row], rollout.cells[row])
-        one_layer.forward(work, use_cells, envs.rows, block)
+                key = random_bits(settings.reset_key, steps_done + first + env)
+                envs.misplaced[env] = _restart(states[first + count + env], key)
+        _look(work, use_cells, first + count, steps_done)
     for env in range(count):
         records[batch + env, OLD_VALUE] = block.outputs[VALUE, env]
 
 
-@inlined
-def _select_step(envs: Environments, first: int) -> None:
-    for env in range(len(envs.steps)):
-        envs.rows[env] = first + env
+@expanded
+def review(work: Workspace, use_cells: bool) -> None:
+    """Give a rollout that was played in Python its log-probabilities and values, and bootstrap where it asks."""
+    block, settings, records = work.acting, work.settings, work.rollout.records
+    count, batch = settings.num_envs, settings.num_envs * settings.num_steps
+    for first in range(0, batch, count):
+        _look(work, use_cells, first, np.int64(0))
+        _choose(block, records[first : first + count], settings, np.int64(_GIVEN))
+        _look(work, use_cells, batch + first, np.int64(0))
+        for env in range(count):
+            if records[first + env, TARGET]:
+                records[first + env, REWARD] += settings.gamma * block.outputs[VALUE, env]
 
 
-@inlined
-def _choose(block: Block, records: Float[np.ndarray, "env field"], actions: int, key: np.uint64, counter: int) -> None:
-    """Sample each environment's swap, by where a uniform draw falls among the cumulative probabilities."""
-    outputs, scratch = block.outputs, block.grads
+@expanded
+def _look(work: Workspace, use_cells: bool, first: int, steps_done: int) -> None:
+    """Observe the step whose samples start at `first`, and put the networks' outputs in `work.acting`."""
+    _observe(work, first, steps_done)
+    one_layer.forward(work, use_cells, work.envs.rows, work.acting)
+
+
+@compiled
+def _observe(work: Workspace, first: int, steps_done: int) -> None:
+    rollout, task = work.rollout, work.task
+    length = rollout.tokens.shape[1]
+    for env in range(work.settings.num_envs):
+        row = np.uint64(first + env)
+        work.envs.rows[env] = row
+        if task.is_noisy:
+            for position in range(length):
+                bits = random_bits(work.settings.observation_key, (steps_done + first + env) * length + position)
+                drawn = np.uint8((bits & _ITEM_MASK) * np.uint64(length) >> _ITEM_BITS)
+                token = drawn if bits >> _NOISE_SHIFT < task.noise else rollout.states[row, position]
+                is_hidden = bits >> _ITEM_BITS & _CHANCE_MASK < task.hidden
+                rollout.tokens[row, position] = np.uint8(length) if is_hidden else token
+        tabulated.locate(work.cells, rollout.tokens[row], rollout.cells[row])
+
+
+@compiled
+def _choose(block: Block, records: Float[np.ndarray, "env field"], settings: Settings, counter: int) -> None:
+    """Record each environment's action, its log-probability and the value.
+
+    The action is where a uniform draw falls among the cumulative probabilities, or stays if `counter` is `_GIVEN`.
+    """
+    outputs, scratch, actions, is_given = block.outputs, block.grads, settings.n_actions, counter == _GIVEN
     for env in range(len(records)):
-        scratch[ACTION, env] = random_fraction(key, counter + env)
+        scratch[ACTION, env] = records[env, ACTION] if is_given else random_fraction(settings.action_key, counter + env)
     for at in range(0, len(records), LANES):
         highest, running = load(outputs, (LOGITS, at)), splat(0)
         for lane in range(LOGITS + 1, LOGITS + actions):
@@ -96,9 +133,9 @@ def _choose(block: Block, records: Float[np.ndarray, "env field"], actions: int,
         for lane in range(LOGITS, LOGITS + actions):
             running += exp(load(outputs, (lane, at)) - highest)
             store(scratch, (lane, at), running)
-        threshold, choice, logit = load(scratch, (ACTION, at)) * running, splat(0), load(outputs, (LOGITS, at))
+        drawn, choice, logit = load(scratch, (ACTION, at)), splat(0), load(outputs, (LOGITS, at))
         for action in range(1, actions):
-            is_past = load(scratch, (LOGITS + action - 1, at)) <= threshold
+            is_past = drawn >= action if is_given else load(scratch, (LOGITS + action - 1, at)) <= drawn * running
             choice = where(is_past, action, choice)
             logit = where(is_past, load(outputs, (LOGITS + action, at)), logit)
         store(scratch, (ACTION, at), choice)
@@ -108,29 +145,61 @@ def _choose(block: Block, records: Float[np.ndarray, "env field"], actions: int,
         records[env, OLD_VALUE] = outputs[VALUE, env]
 
 
-@inlined
-def _swap(rollout: Rollout, envs: Environments, settings: Settings, first: int) -> bool:
+@compiled
+def _move(rollout: Rollout, task: Task, envs: Environments, settings: Settings, first: int) -> bool:
     """Write each environment's next state and reward, and say whether any episode ran out of time."""
     any_truncated = False
     for env in range(settings.num_envs):
         row = np.uint64(first + env)
-        before, after, records = rollout.tokens[row], rollout.tokens[envs.rows[env]], rollout.records[row]
+        before, after = rollout.states[row], rollout.states[row + np.uint64(settings.num_envs)]
+        record, misplaced = rollout.records[row], envs.misplaced[env]
+        action = np.uint32(record[ACTION])
+        start, stop = np.uint64(task.spans[action, 0]), np.uint64(task.spans[action, 1])
         for position in range(len(before)):
             after[position] = before[position]
-        at = np.uint32(records[ACTION])
-        beside = np.uint32(at + 1)
-        left, right = before[at], before[beside]
-        after[at], after[beside] = right, left
-        misplaced = envs.misplaced[env] + (left == at) + (right == beside) - (right == at) - (left == beside)
-        steps = envs.steps[env] + 1
+        for position in range(start, stop):
+            item = after[position] = before[task.table[action, position]]
+            misplaced = misplaced + (before[position] == position) - (item == position)
         reward = _STEP_REWARD if misplaced else _SORTED_REWARD
-        reward += settings.shaping * np.float32(2 * (left > right) - 1)
+        if settings.shaping:
+            fall = _distance(task, before, start, stop) - _distance(task, after, start, stop)
+            reward += settings.shaping * np.float32(fall)
+        steps = envs.steps[env] + 1
         is_late = steps >= settings.max_episode_steps
-        records[REWARD], records[GOES_ON] = reward, (misplaced != 0) & (not is_late)
+        record[REWARD], record[GOES_ON] = reward, (misplaced != 0) & (not is_late)
         envs.misplaced[env], envs.steps[env] = misplaced, steps
         envs.returns[env] += reward
         any_truncated |= is_late & (misplaced != 0)
     return any_truncated
+
+
+@inlined
+def _distance(task: Task, state: Tokens, start: np.uint64, stop: np.uint64) -> int:
+    """The fewest moves that sort `state`, but for a part that no move within [start, stop) can change."""
+    count, length = 0, np.uint64(len(state))
+    if task.distance_rule == _INVERSIONS:
+        for position in range(start, stop):
+            count += _lower_after(state, position, stop)
+        return count
+    if task.distance_rule == _CYCLES:
+        seen = np.uint64(0)
+        for position in range(length):
+            count += seen >> position & _ONE == _ONE
+            item = position
+            while not seen >> item & _ONE:
+                seen, item = seen | _ONE << item, np.uint64(state[item])
+        return count
+    for position in range(length):
+        count = count * np.int64(length - position) + _lower_after(state, position, length)
+    return np.int64(task.distances[count])
+
+
+@inlined
+def _lower_after(state: Tokens, position: np.uint64, stop: np.uint64) -> int:
+    count = 0
+    for later in range(position + _ONE, stop):
+        count += state[later] < state[position]
+    return count
 
 
 @inlined

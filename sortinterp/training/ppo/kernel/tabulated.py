@@ -8,8 +8,9 @@ token, so that position has one cell for each.
 """
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Integer
 
+from sortinterp.models.architecture import Architecture
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
 from sortinterp.training.ppo.kernel.memory import (
     ACTOR_TOTAL,
@@ -20,6 +21,7 @@ from sortinterp.training.ppo.kernel.memory import (
     Cells,
     Rollout,
     Tables,
+    padded,
 )
 from sortinterp.training.ppo.kernel.products import clear_rows
 from sortinterp.training.ppo.kernel.simd import (
@@ -37,10 +39,11 @@ from sortinterp.training.ppo.kernel.simd import (
     where,
 )
 
-MAX_LENGTH = 16  # the cells grow with the cube of the length, and beyond this cost more than the samples do
+_MAX_FLOATS = 16**3 * 24  # beyond this, building the cells costs more than the samples do
 
-# exp(score) is the product of a token's factor and a position's, each at most 1. If either kind of factor spans less
-# than exp(_MAX_SPAN), no sample's denominator comes near underflow. Sharper attention takes the general pass.
+# exp(score) is the product of a token's factor and a position's, each at most 1. Every position is present, so no
+# denominator comes near underflow if the tokens' factors span less than exp(_MAX_SPAN). In a permutation every token
+# is present too, so the positions' span serves as well. Sharper attention takes the general pass.
 _MAX_SPAN = 40.0
 
 _HALF = LANES // 2
@@ -49,13 +52,19 @@ _CRITIC_LANES = np.isin(np.arange(2 * LANES), (CRITIC_TOTAL, VALUE)).astype(np.f
 Rows = Integer[np.ndarray, " sample"]
 
 
+def suits(shape: Architecture) -> bool:
+    """Whether this pass can serve an actor of this shape, and is the faster one."""
+    floats = shape.d_vocab**2 * shape.n_ctx * padded(LOGITS + shape.d_vocab_out)
+    return shape.n_heads == 1 and floats <= _MAX_FLOATS
+
+
 @inlined
-def locate(tokens: Integer[np.ndarray, " length"], addresses: Integer[np.ndarray, " length"]) -> None:
-    """Write where each cell of a state starts."""
-    length = len(tokens)
-    first = tokens[length - 1] * length * length
+def locate(cells: Cells, tokens: Integer[np.ndarray, " length"], addresses: Integer[np.ndarray, " length"]) -> None:
+    """Write where each cell of a sample starts."""
+    length, count = len(addresses), cells.factors.shape[1]
+    first = tokens[length - 1] * length * count
     for position in range(length):
-        addresses[position] = (first + position * length + tokens[position]) * LANES
+        addresses[position] = (first + position * count + tokens[position]) * LANES
 
 
 @inlined
@@ -70,27 +79,28 @@ def _factor(cells: Cells, is_critic: Vector, last: int, source: int) -> Vector:
 
 
 @inlined
-def _tokens_at(position: int, last: int, length: int) -> range:
-    return range(length) if position < length - 1 else range(last, last + 1)
+def _tokens_at(cells: Cells, position: int, last: int) -> range:
+    return range(cells.factors.shape[1]) if position < cells.length - 1 else range(last, last + 1)
 
 
 @compiled
-def _exponentiate(qk: Float[np.ndarray, "length source"], factors: Float[np.ndarray, "length source"]) -> bool:
-    """Take exp of each half-row less its maximum, and say whether the product of the halves is safe."""
-    length, is_safe = len(qk), True
-    for last in range(length):
+def _exponentiate(cells: Cells, tables: Tables, role: np.int64) -> bool:
+    """Take exp of a row's token scores and its position scores, each less their maximum, and say if that is safe."""
+    qk, count, factors, is_safe = tables.qk[0], cells.factors.shape[1], cells.factors[role], True
+    for last in range(count):
         narrowest = np.float32(np.inf)
-        for start in (0, length):
-            scores, shifted = qk[last, start : start + length], factors[last, start : start + length]
+        for start, size in ((np.int64(0), count), (count, cells.length)):
+            scores, shifted = qk[last, start : start + size], factors[last, start : start + size]
             lowest = highest = scores[0]
             for score in scores:
                 lowest, highest = (score if score < lowest else lowest), (score if score > highest else highest)
-            for source in range(length):
+            for source in range(size):
                 shifted[source] = scores[source] - highest
-            narrowest = min(narrowest, highest - lowest)
+            if start == 0 or cells.sees_permutations:
+                narrowest = min(narrowest, highest - lowest)
         is_safe &= bool(narrowest < _MAX_SPAN)
-    for last in range(length):
-        for at in range(0, 2 * length, LANES):
+    for last in range(count):
+        for at in range(0, count + cells.length, LANES):
             store(factors, (last, at), exp(load(factors, (last, at))))
     return is_safe
 
@@ -98,31 +108,32 @@ def _exponentiate(qk: Float[np.ndarray, "length source"], factors: Float[np.ndar
 @compiled
 def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
     """Fill the cells from the tables, and say whether they may be used."""
-    length, outputs, terms = cells.factors.shape[1], cells.outputs, cells.terms
-    if not (length and _exponentiate(actor.qk[0], cells.factors[0]) and _exponentiate(critic.qk[0], cells.factors[1])):
+    count, length, outputs, terms = cells.factors.shape[1], cells.length, cells.outputs, cells.terms
+    sources = count + length
+    if not (count and _exponentiate(cells, actor, np.int64(0)) and _exponentiate(cells, critic, np.int64(1))):
         return False
-    for source in range(2 * length):
-        outputs[source, ACTOR_TOTAL] = outputs[source, CRITIC_TOTAL] = source < length
+    for source in range(sources):
+        outputs[source, ACTOR_TOTAL] = outputs[source, CRITIC_TOTAL] = source < count
         outputs[source, VALUE] = critic.ov[0, 0, source]
-        for action in range(length - 1):
+        for action in range(cells.actions):
             outputs[source, LOGITS + action] = actor.ov[0, action, source]
-    for last in range(length):
-        outputs[2 * length + last, VALUE] = critic.direct[0, last]
-        for action in range(length - 1):
-            outputs[2 * length + last, LOGITS + action] = actor.direct[action, last]
+    for last in range(count):
+        outputs[sources + last, VALUE] = critic.direct[0, last]
+        for action in range(cells.actions):
+            outputs[sources + last, LOGITS + action] = actor.direct[action, last]
 
     by_token = cells.score_grads  # free until the backward pass
     for vector in range(len(terms)):
         is_critic, lane = _critic_lanes(vector), vector * LANES
-        for last in range(length):
-            for token in range(length):
+        for last in range(count):
+            for token in range(count):
                 store(by_token, (token, 0), _factor(cells, is_critic, last, token))
             for position in range(length):
-                factor = _factor(cells, is_critic, last, length + position)
+                factor = _factor(cells, is_critic, last, count + position)
                 # Attention sums to one, so the direct path can ride along in every position's output.
-                output = load(outputs, (length + position, lane)) + load(outputs, (2 * length + last, lane))
-                first = (last * length + position) * length
-                for token in _tokens_at(position, last, length):
+                output = load(outputs, (count + position, lane)) + load(outputs, (sources + last, lane))
+                first = (last * length + position) * count
+                for token in _tokens_at(cells, position, last):
                     term = factor * load(by_token, (token, 0)) * (output + load(outputs, (token, lane)))
                     store(terms, (vector, (first + token) * LANES), term)
     return True
@@ -160,7 +171,7 @@ def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
     for at in range(0, outputs.shape[1], LANES):
         # Through the division: numerators get grad / denominator, and a denominator gets -sum(output x that).
         share, moment = load(outputs, (ACTOR_TOTAL, at)), splat(0)
-        for lane in range(LOGITS, LOGITS + length - 1):
+        for lane in range(LOGITS, LOGITS + cells.actions):
             grad = load(grads, (lane, at)) * share
             store(grads, (lane, at), grad)
             moment = fma(grad, load(outputs, (lane, at)), moment)
@@ -188,17 +199,17 @@ def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
 @compiled
 def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
     """The chain rule through `tabulate`: from `cells.term_grads`, which is left cleared, to the tables' grads."""
-    length, output_grads, score_grads = cells.factors.shape[1], cells.output_grads, cells.score_grads
-    group = registers(LANES)
+    count, length, output_grads, score_grads = len(actor.qk[0]), cells.length, cells.output_grads, cells.score_grads
+    sources, group = count + length, registers(LANES)
     for vector in range(len(cells.terms)):
         is_critic, lane = _critic_lanes(vector), vector * LANES
-        for last in range(length):
+        for last in range(count):
             clear_rows(score_grads)
             for position in range(length):
-                factor = _factor(cells, is_critic, last, length + position)
+                factor = _factor(cells, is_critic, last, count + position)
                 output_grad = score_grad = splat(0)
-                first = (last * length + position) * length
-                for token in _tokens_at(position, last, length):
+                first = (last * length + position) * count
+                for token in _tokens_at(cells, position, last):
                     cell = (vector, (first + token) * LANES)
                     grad = load(cells.term_grads, cell)
                     store(cells.term_grads, cell, splat(0))
@@ -208,24 +219,24 @@ def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
                     store(score_grads, (token, 0), load(score_grads, (token, 0)) + to_score)
                     output_grad += to_output
                     score_grad += to_score
-                for row in (length + position, 2 * length + last):
+                for row in (count + position, sources + last):
                     store(output_grads, (row, lane), load(output_grads, (row, lane)) + output_grad)
-                store(score_grads, (length + position, 0), score_grad)
+                store(score_grads, (count + position, 0), score_grad)
             # A score's grad is the sum over its own network's lanes.
-            for at in range(0, 2 * length, LANES):
+            for at in range(0, sources, LANES):
                 for slot in range(LANES):
                     group[slot] = where(is_critic, 0.0, load(score_grads, (at + slot, 0)))
                 store(actor.qk, (0, last, at), load(actor.qk, (0, last, at)) + totals(group))
             if vector == 0:
-                for source in range(2 * length):
+                for source in range(sources):
                     critic.qk[0, last, source] = score_grads[source, CRITIC_TOTAL] + score_grads[source, VALUE]
 
-    for source in range(2 * length):
+    for source in range(sources):
         critic.ov[0, 0, source] = output_grads[source, VALUE]
-        for action in range(length - 1):
+        for action in range(cells.actions):
             actor.ov[0, action, source] = output_grads[source, LOGITS + action]
-    for last in range(length):
-        critic.direct[0, last] = output_grads[2 * length + last, VALUE]
-        for action in range(length - 1):
-            actor.direct[action, last] = output_grads[2 * length + last, LOGITS + action]
+    for last in range(count):
+        critic.direct[0, last] = output_grads[sources + last, VALUE]
+        for action in range(cells.actions):
+            actor.direct[action, last] = output_grads[sources + last, LOGITS + action]
     clear_rows(output_grads)
