@@ -24,6 +24,7 @@ from sortinterp.training.ppo.settings import PPOSettings
 
 ENGINES = ("kernel", "torch")
 MAX_STEPS = 10**12
+MAX_KERNEL_TOKENS = 256  # it keeps a token in a byte
 
 NEVER_SORTED = (
     "no episode ever ended sorted, so the agent had no reward to learn from. "
@@ -135,8 +136,8 @@ def _fitting_task(architecture: Architecture, task: Any) -> AgentTask:
 
 def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
     """Why the kernel cannot train such an agent, or None if it can."""
-    if not (isinstance(task, SwapTask) and task.is_plain):
-        return f"the task is {task.describe()}"
+    if task.n_tokens > MAX_KERNEL_TOKENS:
+        return f"the task has {task.n_tokens:,} tokens, and the kernel's limit is {MAX_KERNEL_TOKENS}"
     return architecture_obstacle(architecture)
 
 
