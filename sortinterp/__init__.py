@@ -13,9 +13,10 @@ from sortinterp.tasks import swap as _rewards
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
-if "sortinterp/AdjacentSwap-v0" not in _gymnasium.registry:
-    _gymnasium.register(
-        "sortinterp/AdjacentSwap-v0",
-        entry_point="sortinterp.tasks.environment:AdjacentSwap",
-        max_episode_steps=_rewards.MAX_EPISODE_STEPS,
-    )
+for _name in ("AdjacentSwap", "Swap"):
+    if f"sortinterp/{_name}-v0" not in _gymnasium.registry:
+        _gymnasium.register(
+            f"sortinterp/{_name}-v0",
+            entry_point=f"sortinterp.tasks.environment:{_name}",
+            max_episode_steps=_rewards.MAX_EPISODE_STEPS,
+        )

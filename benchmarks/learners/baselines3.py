@@ -16,7 +16,8 @@ class Transformers(torch.nn.Module):
         super().__init__()
         shape = agent_architecture(length, width)
         actor, critic = Checkpoint.start(shape, 1, seed).weights
-        self.actor, self.critic = build_module(shape, actor), build_module(critic_architecture(shape), critic)
+        self.actor = build_module(shape.config_fields(), actor)
+        self.critic = build_module(critic_architecture(shape).config_fields(), critic)
 
     def forward_actor(self, tokens):
         return self.actor(tokens)[:, -1]

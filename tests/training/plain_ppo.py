@@ -25,7 +25,7 @@ class PlainPPO:
         self.observation_key = stream_key(run.seed, Purpose.OBSERVATIONS)
         shapes = run.architecture, critic_architecture(run.architecture)
         self.actor, self.critic = (
-            build_module(shape, {name: array.astype(np.float64) for name, array in weights.items()})
+            build_module(shape.config_fields(), {name: array.astype(np.float64) for name, array in weights.items()})
             for shape, weights in zip(shapes, checkpoint.weights, strict=True)
         )
         self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
