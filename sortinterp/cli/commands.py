@@ -140,9 +140,26 @@ def explore(
     out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "explorer.html",
 ) -> None:
     """Write an offline page to run agents and edit their attention."""
-    stems = [Path(model).name.removesuffix(".safetensors") for model in models]
+    stems = [Path(model).name.removesuffix(SUFFIX) for model in models]
     names = stems if len(set(stems)) == len(stems) else models
     print(f"Wrote {si.views.explorer(dict(zip(names, map(si.load, models), strict=True))).save(out)}")
+
+
+def explain(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An agent or a sorter: a file or a pretrained name.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "explanation.html",
+    agreement: Annotated[float, typer.Option(metavar="SHARE", help="How often a description must agree.")] = 0.9,
+    progress: options.Progress = None,
+) -> None:
+    """Say what program a model runs, and write that as an offline page."""
+    from sortinterp.views.core.view import page_path
+
+    page_path(out)
+    writable_file(out)
+    found = si.explain(si.load(model), agreement=agreement, progress=progress)
+    print(found)
+    title = f"What {Path(model).name.removesuffix(SUFFIX)} does"
+    print(f"Wrote {si.views.explanation(found, title).save(out)}")
 
 
 def pretrained() -> None:

@@ -179,3 +179,9 @@ def test_ctrl_c_during_an_import_is_one_line(tmp_path, library):
         check=False,
     )
     assert (done.returncode, done.stderr) == (130, "interrupted: nothing was saved.\n")
+
+
+def test_explain_prints_the_rule_and_writes_its_page(run, tmp_path):
+    status, out, _ = run("explain agent.safetensors --out page.html")
+    assert (status, out) == (0, f"{si.explain(si.reference_agent(3))}\nWrote page.html\n")
+    assert "def run(" in (tmp_path / "page.html").read_text()
