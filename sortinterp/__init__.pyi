@@ -34,6 +34,7 @@ from .probes.weights.compression import quantize as quantize
 from .proofs.certificates import certify as certify
 from .proofs.repair import repair as repair
 from .rasp.tracr_import import from_tracr as from_tracr
+from .sweeps.measure import measure as measure
 from .sweeps.sweep import sweep as sweep
 from .tasks.permutations import permutations as permutations
 from .tasks.sequence import SequenceTask as SequenceTask

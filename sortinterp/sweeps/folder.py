@@ -200,3 +200,18 @@ class SweepFolder:
         """Derive `results.csv` from the files that are here now, whoever wrote them."""
         with self._writing, self.lock(RESULTS):
             write_atomically(self.path / RESULTS, self.table().to_csv(index=False, lineterminator="\n"))
+
+
+def with_full_paths(table: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    """The table, with each `path` that was relative to `folder` as one that `load` takes from anywhere."""
+    return table.assign(path=[None if pd.isna(name) else str(folder.absolute() / name) for name in table.path])
+
+
+def read_runs(path: PathLike) -> pd.DataFrame:
+    """A row for each run in a sweep's folder, or in the sweeps just below it, which the column `sweep` then names."""
+    folder = as_path(path)
+    below = sorted(marker.parent for marker in folder.glob(f"*/{MARKER}"))
+    if not below or _stored_kind(folder):
+        return with_full_paths(SweepFolder.open(folder).table(), folder)
+    table = pd.concat({each.name: read_runs(each) for each in below}, names=["sweep"])
+    return table.reset_index("sweep").reset_index(drop=True)

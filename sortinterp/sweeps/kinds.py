@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -113,7 +112,7 @@ class AgentRuns(RunKind):
 
     def review(self, table: pd.DataFrame) -> None:
         if "ever_sorted" in table and (count := int(table.ever_sorted.eq(False).sum())):
-            warnings.warn(f"in {count} of {len(table)} runs, {NEVER_SORTED}", NeverSortedWarning, stacklevel=4)
+            checks.warn(f"in {count} of {len(table)} runs, {NEVER_SORTED}", NeverSortedWarning)
 
 
 _SORTER_SHAPE: Settings = {"length": 10, "vocab": 10, "n_layers": 3, "n_heads": 1, "d_model": 50}

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import threading
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,18 +18,23 @@ from sortinterp.cores import available_cores
 from sortinterp.files import PathLike
 from sortinterp.progress import progress_bar
 from sortinterp.sweeps import workers as parallel
-from sortinterp.sweeps.folder import SweepFolder
+from sortinterp.sweeps.folder import SweepFolder, with_full_paths
 from sortinterp.sweeps.grid import Planned, plan_grid
-from sortinterp.sweeps.kinds import run_kind
+from sortinterp.sweeps.kinds import AGENTS, SORTERS, run_kind
 from sortinterp.sweeps.workers import Outcome, train_group
 
 _RESULTS_EVERY_SECONDS = 10.0
 
 
 class FailedRunsWarning(UserWarning):
-    """Some runs of a sweep failed. Their rows give the reasons in `error`."""
+    """Some runs of a sweep, or some measures over them, failed. Their rows give the reasons in `error`."""
 
 
+_SETTINGS = {**AGENTS.defaults, "snapshots": ()}
+_SETTINGS |= {name: default for name, default in SORTERS.defaults.items() if name not in _SETTINGS}
+
+
+@checks.shows_settings(dataclasses.make_dataclass("Settings", [(name, Any, each) for name, each in _SETTINGS.items()]))
 def sweep(
     folder: PathLike,
     *,
@@ -57,6 +61,7 @@ def sweep(
         progress: Whether to show a bar; unless given, in a terminal or a notebook.
         **settings: `steps`, `seed`, `snapshots`, and the keywords of `agent_config` and `train_agent` (or of
             `sorter_config` and `train_sorter`). A list, range or array makes any but `snapshots` an axis of the grid.
+            Where both kinds have a setting, the signature shows the agents' default.
 
     Returns:
         A row for each run of this grid: its settings, `engine`, `device`, scores, `path` and `error`.
@@ -100,12 +105,11 @@ def sweep_grids(path: PathLike, kind: str, grids: Sequence[Mapping[str, Any]], r
     folder = SweepFolder.create(path, run_kind(kind))
     missing = [_with_stored_snapshots(folder, each) for each in planned if not folder.has(each)]
     errors = _Training(folder, missing, resources).run() if missing else {}
-    table = folder.table(each.name for each in planned)
-    table["path"] = [None if pd.isna(name) else str(folder.path / name) for name in table.path]
+    table = with_full_paths(folder.table(each.name for each in planned), folder.path)
     if errors:
         name, error = next(iter(errors.items()))
         message = f"{len(errors)} of {len(planned)} runs failed; the table's error column has each reason. {name}: "
-        warnings.warn(message + error, FailedRunsWarning, stacklevel=3)
+        checks.warn(message + error, FailedRunsWarning)
     _warn_of_other_hardware(table, planned[0].run, resources)
     folder.kind.review(table)
     return table
@@ -125,7 +129,7 @@ def _warn_of_other_hardware(table: pd.DataFrame, run: Any, resources: Resources)
             asked = str(getattr(run, name, getattr(resources, name))).partition(":")[0]
             if others := sum(str(used).partition(":")[0] != asked for used in table[name].dropna()):
                 message = f"{others} runs were already in the folder from another {name} than {asked!r}, and were kept."
-                warnings.warn(f"{message} To train them again, use a new folder.", stacklevel=4)
+                checks.warn(f"{message} To train them again, use a new folder.")
 
 
 class _Training:
@@ -186,8 +190,8 @@ class _Training:
     def _remotely(self) -> None:
         executor = self._resources.executor
         groups = self._groups(1, device="cpu")  # the workers' GPUs cannot be measured from here: keep groups small
-        calls = [functools.partial(train_group, self._folder.kind.name, group) for group in groups]
-        with contextlib.closing(parallel.on_executor(parallel.as_executor(executor), calls)) as results:
+        job = functools.partial(train_group, self._folder.kind.name)
+        with contextlib.closing(parallel.on_executor(executor, job, len(groups), groups.__getitem__)) as results:
             for index, result in results:
                 group = groups[index]
                 self._save(

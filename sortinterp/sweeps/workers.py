@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import functools
 import threading
 import time
 from collections import deque
@@ -84,16 +83,18 @@ def as_executor(executor: Any) -> Any:
     return executor
 
 
-def on_executor(executor: Any, calls: Sequence[functools.partial]) -> Generator[tuple[int, Any], None, None]:
-    """Yield each call's index with its result as it ends, or with the error that its last attempt met."""
-    waiting = deque((index, 1) for index in range(len(calls)))
+def on_executor(
+    executor: Any, job: Callable[[Any], Any], count: int, argument: Callable[[int], Any]
+) -> Generator[tuple[int, Any], None, None]:
+    """Run `job(argument(index))` for each index. Yield it with the result, or the error that its last attempt met."""
+    executor, waiting = as_executor(executor), deque((index, 1) for index in range(count))
     running: dict[concurrent.futures.Future, tuple[int, int]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < _IN_FLIGHT:
                 index, attempt = waiting.popleft()
                 try:
-                    running[executor.submit(calls[index].func, *calls[index].args)] = index, attempt
+                    running[executor.submit(job, argument(index))] = index, attempt
                 except Exception as error:  # the executor is broken or closed
                     yield index, error
             concurrent.futures.wait(running, 5 * _TICK_SECONDS, concurrent.futures.FIRST_COMPLETED)
@@ -122,7 +123,12 @@ class Outcome(NamedTuple):
 
     @classmethod
     def failure(cls, error: BaseException) -> Outcome:
-        return cls(error=" ".join(f"{type(error).__name__}: {error}".split()))
+        return cls(error=one_line(error))
+
+
+def one_line(error: BaseException) -> str:
+    """An error as a table's `error` column shows it."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 def train_group(

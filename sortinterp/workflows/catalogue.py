@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sortinterp import checks
+from sortinterp.files import PathLike, as_path
 from sortinterp.models.storage import SUFFIX
 from sortinterp.papers import STUDIES
 
@@ -30,25 +31,38 @@ def pretrained_files() -> dict[str, Path]:
     return {file.stem: file for name in shipped_studies() for file in sorted((data_folder() / name).glob(f"*{SUFFIX}"))}
 
 
-def results(study: str, *, table: str = "results") -> pd.DataFrame:
-    """A table from the full run of a study, as shipped. Its `attrs` hold the command, version and hardware.
+def results(study: PathLike, *, table: str = "results") -> pd.DataFrame:
+    """The table of a sweep's folder, or one of a study, without any training.
+
+    A study's tables hold the command, version and hardware of its run in their `attrs`.
 
     Args:
-        study: `"width"`, `"compiled"` or `"extensions"`.
-        table: `"results"`, `"claims"`, or another of the study's tables. A `path` in it names the file that
-            `reproduce` would write; only the models of `pretrained()` are shipped.
+        study: A folder that `sweep` or `reproduce` wrote, or the name of a shipped study, such as `"width"`. A folder
+            of that very name is `"./width"`.
+        table: For a study, `"results"`, `"claims"`, or another of its tables. In a shipped one, `path` names the file
+            that `reproduce` would write; only the models of `pretrained()` are shipped.
 
     Example:
         >>> runs = si.results("width")
         >>> len(runs), runs.attrs["command"]
         (480, 'sortinterp reproduce width --out runs/width')
     """
-    from sortinterp.papers.study import read_study
+    from sortinterp.papers.study import STUDY_MARKER, read_study
+    from sortinterp.sweeps.folder import read_runs, with_full_paths
 
-    shipped = read_study(data_folder() / checks.one_of("study", study, shipped_studies()))
-    tables = {**shipped.tables, "claims": shipped.claims}
+    folder = as_path(study)
+    is_name = isinstance(study, str) and (study in shipped_studies() or (study == folder.name and not folder.exists()))
+    if is_name:
+        folder = data_folder() / checks.one_of("study, unless it is a folder,", study, shipped_studies())
+    elif not (folder / STUDY_MARKER).exists():
+        checks.one_of("for a sweep, table", table, ["results"])
+        return read_runs(folder)
+    done = read_study(folder)
+    tables = {**done.tables, "claims": done.claims}
     chosen = tables[checks.one_of("table", table, tables)]
-    chosen.attrs.update(shipped.provenance)
+    if "path" in chosen and not is_name:
+        chosen = with_full_paths(chosen, folder)
+    chosen.attrs.update(done.provenance)
     return chosen
 
 
