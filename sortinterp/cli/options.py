@@ -1,10 +1,11 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the library's advice in terms of them."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -83,3 +84,39 @@ def typed_settings(settings: Mapping[str, Any], others: list[str] | None) -> dic
             raise ValueError(f"--set takes NAME=VALUE, such as l1=1e-5, but got {assignment!r}.")
         texts.setdefault(name.strip().replace("-", "_"), []).append(text)
     return {name: " ".join(parts) for name, parts in texts.items()}
+
+
+_KEYWORD = re.compile(  # not within a path, a run's name, a quotation or a call
+    r"""(?<![^ ])(?P<name>[a-z][a-z0-9_]*)(?:=(?P<value>"[^"]*"|[\w,]*\d(?:\.\d+)?(?:e-\d+)?|\w*))?(?=[.,:]?(?: |$))"""
+)
+_CALLS = {
+    "sortinterp.pretrained()": "`sortinterp pretrained`",
+    "sortinterp.train_sorter": "sortinterp train --kind sorter",
+    "sortinterp.train_agent": "sortinterp train",
+}
+
+
+def in_flags(message: str, flags: Collection[str]) -> str:
+    """A message of the library, with `reward="shaped"` as `--reward shaped` wherever the command has that flag.
+
+    Advice that has no flag or command is marked as being for Python.
+    """
+
+    def flag(match: re.Match[str]) -> str:
+        name, value, option = match["name"], match["value"], "--" + match["name"].replace("_", "-")
+        is_subject = match.start() == 0 and re.match(r" (must|has|needs|holds|is) ", message[match.end() :])
+        is_advice = message[: match.start()].lower().endswith(("pass ", "use ", "with ", "try ", "or ", "and "))
+        if option in flags and value is not None and (is_advice or not re.match(r"\d", value)):
+            return f"{option} {value.strip(chr(34))}".strip()
+        if option in flags and value is None and ("_" in name or is_subject):
+            return option
+        return f"--set {name}={value.strip(chr(34))}" if value and is_advice and "--set" in flags else match[0]
+
+    for call, command in _CALLS.items():
+        message = re.sub(rf"{re.escape(call)}(?![\w(])", command, message)
+    sentences = re.split(r"(?<=[.?]) (?=[A-Z])", " ".join(message.split()))
+    message = " ".join(
+        f"In Python: {each}" if index and re.search(r" sortinterp\.[A-Za-z]", each) else each
+        for index, each in enumerate(sentences)
+    )
+    return _KEYWORD.sub(flag, message)

@@ -12,7 +12,7 @@ import pytest
 
 import sortinterp as si
 from sortinterp import cli
-from sortinterp.cli import commands
+from sortinterp.cli import commands, options
 from sortinterp.models.configs import agent_architecture
 from sortinterp.sweeps.kinds import AGENTS
 from sortinterp.training.ppo.settings import PPOSettings
@@ -142,11 +142,11 @@ def test_a_scheduler_that_does_not_answer(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "hint"), [("--steps 1B", True), ("--steps 1M", False), ("--steps 1B --device cpu", False)]
+    ("flags", "hint"), [("--steps 1B", True), ("--steps 1M", False), ("--steps 1B --device cpu", False)]
 )
-def test_a_large_sweep_points_to_an_idle_gpu(run, monkeypatch, options, hint):
+def test_a_large_sweep_points_to_an_idle_gpu(run, monkeypatch, flags, hint):
     monkeypatch.setattr(commands, "_has_gpu", lambda: True)
-    assert ("--device cuda" in run(f"sweep agent.safetensors {options}")[2]) == hint  # refused before it trains
+    assert ("--device cuda" in run(f"sweep agent.safetensors {flags}")[2]) == hint  # refused before it trains
 
 
 def test_repeated_seeds_are_all_trained(run):
@@ -185,3 +185,37 @@ def test_explain_prints_the_rule_and_writes_its_page(run, tmp_path):
     status, out, _ = run("explain agent.safetensors --out page.html")
     assert (status, out) == (0, f"{si.explain(si.reference_agent(3))}\nWrote page.html\n")
     assert "def run(" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("train --d-model 2000", "error: --d-model must be from 1"),
+        ("train --length 65", "error: --length must be from 2"),
+        ("train --engine kernel --n-layers 3", "Use --engine torch."),
+        ("sweep runs --length 8 --d-model 2 --steps 16 --num-envs 2 --num-steps 8", "Pass --reward shaped,"),
+        ("evaluate nothing", "`sortinterp pretrained` lists"),
+        ("sort agent.safetensors 1,1,2", "(sortinterp train --kind sorter)"),
+    ],
+)
+def test_advice_is_in_flags(run, line, advice):
+    assert advice in run(line)[2]
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('It is slow. Use engine="torch".', "It is slow. Use --engine torch."),
+        ("For 5 more, pass steps=2048.", "For 5 more, pass --steps 2048."),
+        ("Try a learning_rate below 1e+30.", "Try a --learning-rate below 1e+30."),
+        ("Pass autoregressive=True, or not.", "Pass --set autoregressive=True, or not."),
+        (
+            "It is odd. Pass it to sortinterp.Agent.from_model.",
+            "It is odd. In Python: Pass it to sortinterp.Agent.from_model.",
+        ),
+        ("a/learning_rate and length=3-steps=10-seed=0: has steps in 'engine=x'.", None),
+    ],
+)
+def test_only_keywords_become_flags(message, expected):
+    flags = ["--engine", "--steps", "--length", "--learning-rate", "--set"]
+    assert options.in_flags(message, flags) == (expected or message)
