@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -12,21 +12,41 @@ from sortinterp.files import PathLike, as_path, writable_file
 from sortinterp.papers import study_named
 from sortinterp.papers.page import add_agent, best_agent
 from sortinterp.papers.study import STUDY_MARKER, read_study
+from sortinterp.studies import statistics
 from sortinterp.sweeps.folder import SweepFolder
-from sortinterp.sweeps.summaries import cell_means, varied_settings
+from sortinterp.sweeps.kinds import AGENTS, RunKind
+from sortinterp.sweeps.summaries import varied_settings
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import page_path
-from sortinterp.views.runs.sweeps import curve
+from sortinterp.views.runs.sweeps import cell_label, compact, curve, in_words, labelled_groups, listed
 from sortinterp.workflows.loading import load
 
 _MOST_ROWS = 500
+_MOST_WORDS = 4  # the values of a setting that are each compared with its first
+_ENOUGH_SEEDS = 5
+_MEANINGS = {
+    "accuracy": "Accuracy is the share of inputs on which an agent's move brings it closer to sorted order. Its null, "
+    "the score of chance, is that of a random move.",
+    "sorted_share": "An agent can be right on most inputs and still not sort, since one wrong move can close a loop. "
+    "This is the share of starts from which it reaches sorted order.",
+    "order": "Order is the share of pairs of items that the last position's attention ranks by value, rising or "
+    "falling. It sees attention alone. Its null is that of untrained agents.",
+    "top1": "A gap is the difference in attention between the two items of a swap. This is the share of an agent's "
+    "swaps that are at the largest gap. Its null is that of a random correct swap.",
+    "top2": "The same, for the two largest gaps.",
+    "sequence_accuracy": "Sequence accuracy is the share of inputs for which the whole output is right.",
+    "token_accuracy": "Token accuracy is the share of output positions that are right.",
+    "sparsity": "Sparsity is Hoyer's measure of the residual stream: about 0.2 for Gaussian noise, and 1 where each "
+    "position uses one dimension.",
+    "residual_size": "Residual size is the mean absolute value in the residual stream.",
+}
 
 
 def report(folder: PathLike, *, out: PathLike | None = None) -> Path:
     """Write one HTML page, which opens offline, on all the runs in a folder. It also rebuilds `results.csv`.
 
-    For agents it shows accuracy, order and top-k against width with their intervals and nulls, and the best agent's
-    attention, causal tests and training curve.
+    It opens with how accuracy depends on each setting that varied. The other scores follow, with their intervals and
+    nulls, and then the most accurate model.
 
     Args:
         folder: What `sweep` or `reproduce` wrote. A sweep may be unfinished.
@@ -59,33 +79,139 @@ def report(folder: PathLike, *, out: PathLike | None = None) -> Path:
 
 
 def _sweep_page(sweep: SweepFolder, runs: pd.DataFrame) -> Page:
-    kind, failed, varied = sweep.kind, runs[runs.error.notna()], varied_settings(runs)
-    finished = runs.drop(failed.index)
-    page = Page(f"A sweep of {len(runs):,} {kind.name}{'s' * (len(runs) != 1)}", sweep.path.name)
-    shared = [name for name in kind.defaults if runs[name].nunique() == 1]
-    page.paragraph("Settings of every run: " + ", ".join(f"{name}={runs[name][0]}" for name in shared) + ".")
+    kind, failed, finished = sweep.kind, runs[runs.error.notna()], runs[runs.error.isna()]
+    varied = varied_settings(finished)
+    scores = [name for name in kind.headline if name in finished and finished[name].notna().any()]
+    main, *others = (name for name in scores if not name.endswith("_null"))
+    x = _main_axis(finished, varied)
+    cells = labelled_groups(finished, varied)
+
+    against = f" against {', '.join(varied)}" if varied else ""
+    page = Page(f"{in_words(main)}{against}", f"{_count(len(runs), kind.name)} in {sweep.path.name}")
+    page.paragraph(f"{_extremes(cells, main)} {_MEANINGS[main]}")
+    if changes := [line for name in varied for line in _changes(finished, name, varied, main)]:
+        page.bullets(changes)
+    if (fewest := min(map(len, cells.values()))) < _ENOUGH_SEEDS:
+        why = "One seed gives no interval" if fewest == 1 else "Intervals from so few are too narrow"
+        page.note(
+            f"Few seeds: some settings have only {_count(fewest, 'finished run')}. {why}, and seeds can differ more "
+            f"than settings do. Run the sweep again with at least {_ENOUGH_SEEDS} before you rely on a difference."
+        )
     if len(failed):
-        page.note(f"{len(failed)} runs failed, and are left out of the figures.")
-        page.table(failed[[*varied, "seed", "error"]].head(_MOST_ROWS), formats={"seed": "d"})
+        page.note(
+            f"{_count(len(failed), 'run')} failed, and all means leave {'them' if len(failed) > 1 else 'it'} out."
+        )
+    page.view(curve(finished, x, main))
 
-    page.section("Scores").paragraph("Intervals are over seeds. A cell with one seed has none.")
-    for score in (name for name in kind.headline if not name.endswith("_null") and finished[name].notna().any()):
-        page.view(curve(finished, _main_axis(finished, varied), score))
-    means = cell_means(finished, kind.headline)
-    caption = "Means over seeds" + f": the first {_MOST_ROWS} cells" * (len(means) > _MOST_ROWS)
-    page.table(means.head(_MOST_ROWS), caption, formats=dict.fromkeys(kind.headline, ".4f"))
-
-    if kind.name == "agent":
-        best = best_agent(finished)
-        page.section("The best agent").paragraph(f"The best-ordered of the most accurate agents: {best.path}")
-        add_agent(page, load(sweep.path / best.path))
-    else:
-        best = finished.nlargest(1, kind.headline[0]).iloc[0]
-        page.section(f"The best {kind.name}").paragraph(f"By {kind.headline[0]}: {best.path}")
-        if len((model := load(sweep.path / best.path)).history):
-            page.view(views.training_curve(model))
+    page.section("Other scores")
+    for score in others:
+        page.paragraph(_MEANINGS[score]).view(curve(finished, x, score))
+    _add_table(page, finished, cells, scores)
+    _add_settings(page, runs, kind)
+    _add_best(page, sweep, finished, varied)
     return page
 
 
 def _main_axis(runs: pd.DataFrame, varied: Sequence[str]) -> str:
     return "d_model" if "d_model" in varied or not varied else max(varied, key=lambda name: runs[name].nunique())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _with_interval(estimate: statistics.Estimate, sign: str = "") -> str:
+    interval = f" ({estimate.low:{sign}.3f} to {estimate.high:{sign}.3f})" if estimate.has_interval else ""
+    return f"{estimate.value:{sign}.3f}{interval}" if estimate.count else "\N{EN DASH}"
+
+
+def _extremes(cells: Mapping[str, pd.DataFrame], score: str) -> str:
+    """The opening: where a score is highest and lowest, each with its interval and null."""
+
+    def figures(label: str) -> str:
+        null = cells[label].get(f"{score}_null")
+        return _with_interval(statistics.mean(cells[label][score])) + (
+            "" if null is None else f", where the null is {null.mean():.3f}"
+        )
+
+    means = pd.Series({label: runs[score].mean() for label, runs in cells.items()})
+    name, high, low = in_words(score), str(means.idxmax()), str(means.idxmin())
+    if len(cells) == 1:
+        found = f"{name} is {figures(high)}."
+    elif high == low:
+        found = f"{name} is the same, {means[high]:.3f}, with all {len(cells):,} combinations of settings."
+    else:
+        found = f"{name} is highest with {high}: {figures(high)}. It is lowest with {low}: {figures(low)}."
+    return f"{found} Figures are means over seeds, with any 95% interval in brackets."
+
+
+def _changes(runs: pd.DataFrame, name: str, varied: Sequence[str], score: str) -> Iterator[str]:
+    """How a score changes along one setting: from its least value to its greatest, or from one word to each other."""
+    (start, first), *rest = labelled_groups(runs, [name]).items()
+    others = [other for other in varied if other != name]
+    for end, last in rest[-1:] if pd.api.types.is_numeric_dtype(runs[name]) else rest[:_MOST_WORDS]:
+        before, after = labelled_groups(first, others), labelled_groups(last, others)
+        if not (pairs := [(before[label], after[label]) for label in before if label in after]):
+            yield f"No runs with {start} and with {end} have the same other settings, so they are not compared."
+            continue
+        change = _mean_change(pairs, score)
+        line = f"From {start} to {end}, it changes by {_with_interval(change, '+')}"
+        line += f", on average over {len(pairs):,} combinations of the other settings" * (len(pairs) > 1)
+        if (null := f"{score}_null") in runs and abs(shift := _mean_change(pairs, null).value) >= 0.005:
+            line += f", and its null by {shift:+.3f}"
+        if min(len(cell) for pair in pairs for cell in pair) < _ENOUGH_SEEDS:
+            yield f"{line}."
+        else:
+            verdict = "a clear rise" if change.low > 0 else "a clear fall" if change.high < 0 else "no clear change"
+            yield f"{line}: {verdict}."
+
+
+def _mean_change(pairs: Sequence[tuple[pd.DataFrame, pd.DataFrame]], score: str) -> statistics.Estimate:
+    """The mean over pairs of cells of the second's mean less the first's. A cell with more seeds counts no more."""
+    terms = [
+        sign * cell[score] / len(cell) / len(pairs) for pair in pairs for sign, cell in zip((-1, 1), pair, strict=True)
+    ]
+    joined = pd.concat(terms, keys=range(len(terms)))
+    return statistics.mean(joined * len(joined), within=joined.index.get_level_values(0))
+
+
+def _add_table(page: Page, runs: pd.DataFrame, cells: Mapping[str, pd.DataFrame], scores: Sequence[str]) -> None:
+    def entry(cell: pd.DataFrame, score: str) -> str:
+        estimate = statistics.mean(cell[score])
+        if score.endswith("_null"):
+            estimate = statistics.Estimate(estimate.value, count=estimate.count)
+        return _with_interval(estimate) + f", of {_count(estimate.count, 'run')}" * (0 < estimate.count < len(cell))
+
+    varied = varied_settings(runs)
+    rows = [
+        {name: compact(cell[name].iloc[0]) for name in varied}
+        | {"runs": len(cell)}
+        | {score: entry(cell, score) for score in scores}
+        for cell in list(cells.values())[:_MOST_ROWS]
+    ]
+    caption = "Means over seeds, with 95% intervals" + f": the first {_MOST_ROWS} rows" * (len(cells) > _MOST_ROWS)
+    page.section("All means").table(pd.DataFrame(rows), caption)
+
+
+def _add_settings(page: Page, runs: pd.DataFrame, kind: RunKind) -> None:
+    varied = [*varied_settings(runs), "seed"]
+    page.section("Settings").bullets(f"{name}: {listed(runs[name])}" for name in varied)
+    shared = [name for name in kind.defaults if name not in varied and runs[name].nunique(dropna=False) == 1]
+    page.paragraph("In every run: " + ", ".join(f"{name}={compact(runs[name][0])}" for name in shared) + ".")
+    if len(failed := runs[runs.error.notna()].head(_MOST_ROWS)):
+        page.table(failed[varied].map(compact).assign(error=failed.error), "Failed runs")
+
+
+def _add_best(page: Page, sweep: SweepFolder, runs: pd.DataFrame, varied: Sequence[str]) -> None:
+    kind = sweep.kind
+    best = best_agent(runs) if kind is AGENTS else runs.nlargest(1, kind.headline[0]).iloc[0]
+    names = [*varied, "seed"]
+    page.section(f"The most accurate {kind.name}").paragraph(
+        f"It has {cell_label(names, best[names])}. It is the best of all runs, and need not be typical. "
+        f"Its file is {best.path}"
+    )
+    model = load(sweep.path / best.path)
+    if kind is AGENTS:
+        add_agent(page, model)
+    elif len(model.history):
+        page.view(views.training_curve(model))

@@ -168,11 +168,11 @@ def curve(
     if left_out:
         subtitle += f". Left out, for lack of a value: {left_out:,} of {left_out + len(runs):,} rows"
     models = _one_row_a_model(runs, keys, scores)
-    groups = _labelled_groups(models, split)
+    groups = labelled_groups(models, split)
     figure, places = _canvas(title or f"{y_title} against {x}", list(groups), x_title, y_title, subtitle)
-    names = list(_labelled_groups(models, lines))
+    names = list(labelled_groups(models, lines))
     for panel, place in zip(groups.values(), places, strict=True):
-        for name, line in _labelled_groups(panel, lines).items():
+        for name, line in labelled_groups(panel, lines).items():
             index = names.index(name)
             colour, dash = theme.colour(index), "dash" if index // len(theme.COLOURS) % 2 else "solid"
             add_means(
@@ -226,7 +226,8 @@ def _one_row_a_model(runs: pd.DataFrame, keys: Sequence[str], scores: Sequence[s
     return runs.assign(**{name: models[name].transform("mean") for name in scores}).drop_duplicates([_CELL, "seed"])
 
 
-def _labelled_groups(runs: pd.DataFrame, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
+def labelled_groups(runs: pd.DataFrame, keys: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """The rows for each combination of the columns `keys`, by a label such as `length 6, steps 1M`."""
     groups = runs.groupby(list(keys), dropna=False) if keys else [((), runs)]
     return {cell_label(keys, values): group for values, group in groups}
 
