@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from sortinterp.models.agent import Agent, with_task
+from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.agents.scores import evaluate_agent, evaluate_agent_inputs
 from sortinterp.probes.sorter_scores import evaluate_sorter, evaluate_sorter_inputs
 
@@ -12,29 +13,35 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def evaluate(model: Any, inputs: Any = None) -> Any:
+def evaluate(model: Any, inputs: Any = None, *, task: Any = None) -> Any:
     """Score an agent, or a model that outputs the sorted sequence.
 
     Args:
         model: An agent, a sorter, or a compiled sort. A bare `HookedTransformer` is read by its shape: with a warning
             where that allows two readings, and not at all where it allows none.
         inputs: One sequence or a batch. For an agent, the default is every unsorted permutation up to length 9, and
-            100,000 seeded samples beyond; inputs that are already sorted are left out, with a warning.
+            100,000 seeded samples beyond; inputs that are already sorted are left out, with a warning. On a task with
+            noise or hidden items, inputs are the true sequences, and the agent is shown seeded observations of them.
+        task: A task to score the model on, in place of its own: for an agent, a `SwapTask` with the same length and
+            number of moves. It also declares what a bare model does.
 
     Returns:
-        For an agent, `Scores`. For any other model, a sorter's scores. Both have `to_dict()`.
+        For an agent, `Scores`. For any other model, a sorter's scores. Both have `to_dict()` and `to_frame()`.
 
     Example:
         >>> scores = si.evaluate(si.reference_agent(length=6))
         >>> scores.accuracy, scores.order, scores.top1, round(scores.top1_null, 2)
         (1.0, 1.0, 1.0, 0.45)
+        >>> noisy = si.evaluate(si.reference_agent(length=6), task=si.SwapTask(length=6, noise=0.2))
+        >>> noisy.accuracy_null < noisy.accuracy < noisy.accuracy_ceiling < 1
+        True
     """
-    subject = with_task(model)
+    subject = _on_task(model, task)
     return evaluate_agent(subject, inputs) if isinstance(subject, Agent) else evaluate_sorter(subject, inputs)
 
 
 def evaluate_inputs(
-    model: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None
+    model: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None, task: Any = None
 ) -> pd.DataFrame:
     """What `evaluate` averages, a row per input.
 
@@ -43,21 +50,27 @@ def evaluate_inputs(
         inputs: As in `evaluate`.
         layer: For an agent, the layer whose attention is measured.
         head: For an agent, the head. Among the heads that `layer` and `head` allow, the best-ordered is taken.
+        task: As in `evaluate`.
 
     Returns:
-        For an agent: `input` (its row in the batch), `sequence`, `inversions`, `action`, `correct`, `sorted` (whether
-        the policy sorts it in the end), `layer`, `head`, `raw_order`, `orientation`, `order`, `top1`, `top2`,
-        `top1_null` and `top2_null`. The orientation is the head's over all the inputs, so one input's `order` can be
-        under one half.
+        For an agent: `input` (its row in the batch), `sequence`, on a noisy task its `observation`, `inversions`,
+        `distance` (the fewest moves), `action`, `correct`, `sorted` (whether the policy sorts it in the end),
+        `extra_moves`, `layer`, `head`, `raw_order`, `orientation`, `order`, `top1`, `top2`, `top1_null` and
+        `top2_null`. The orientation is the head's over all the inputs, so one input's `order` can be under one half.
+        What has no meaning, or was not played, is missing.
 
     Example:
         >>> si.evaluate_inputs(si.reference_agent(length=3), [30, 10, 20])[["sequence", "action", "correct"]]
                sequence  action  correct
         0  (30, 10, 20)       0     True
     """
-    subject = with_task(model)
+    subject = _on_task(model, task)
     if isinstance(subject, Agent):
         return evaluate_agent_inputs(subject, inputs, layer, head)
     if layer is not None or head is not None:
         raise ValueError("layer and head choose among an agent's heads, and this is no agent. Leave them out.")
     return evaluate_sorter_inputs(subject, inputs)
+
+
+def _on_task(model: Any, task: Any) -> AdaptedModel:
+    return with_task(model) if task is None else Agent.from_model(model, task=task)

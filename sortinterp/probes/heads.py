@@ -11,16 +11,17 @@ from jaxtyping import Bool, Float, Int
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import Folded, fold, folding_obstacle
-from sortinterp.probes.agents.causal import Ranks
-from sortinterp.probes.agents.observations import is_correct
+from sortinterp.probes.agents.trajectories import is_correct
 from sortinterp.probes.hooks import checked_logits, head_labels, hooked, input_chunks, probed_agent, read_folded, run
-from sortinterp.probes.inputs import unsorted_starts
+from sortinterp.probes.inputs import input_tokens, unsorted_starts, vocab_indices
 from sortinterp.probes.tables import tidy
+from sortinterp.tasks.swap import SwapTask
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
 
+Ranks = Int[np.ndarray, "batch length"]
 Removed = Bool[np.ndarray, "case head"]
 Choices = Int[np.ndarray, "case batch"]
 
@@ -50,19 +51,24 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False) -> pd
         0     0               0.5             1.0
     """
     subject, by_swap = probed_agent(agent), checks.flag("by_swap", by_swap)
-    ranks, labels = unsorted_starts(subject, inputs).ranks, np.array(head_labels(subject))
-    reference = ranks if (ranks != ranks[0]).any() else unsorted_starts(subject).ranks
+    labels, task = np.array(head_labels(subject)), subject.task
+    starts = unsorted_starts(subject, inputs) if isinstance(task, SwapTask) else None
+    ranks = input_tokens(subject, inputs) if starts is None else starts.observations
+    reference = ranks if (ranks != ranks[0]).any() else vocab_indices(subject.adapter, input_tokens(subject))
     one = np.eye(len(labels), dtype=bool)
     removed = np.vstack([np.zeros(len(labels), bool), np.ones(len(labels), bool), one, ~one])
     choices = _choices(subject, ranks, reference, removed)
 
-    groups, count = (choices[0], subject.length - 1) if by_swap else (np.zeros_like(choices[0]), 1)
+    groups, count = (choices[0], subject.task.n_actions) if by_swap else (np.zeros_like(choices[0]), 1)
     sizes = np.bincount(groups, minlength=count)
 
     def shares(flags: Bool[np.ndarray, " batch"]) -> Float[np.ndarray, " group"]:
         return np.bincount(groups, flags, count) / np.where(sizes, sizes, np.nan)
 
-    whole, no_heads, *others = (shares(is_correct(ranks, actions)) for actions in choices)
+    whole, no_heads, *others = (
+        shares(np.full(len(ranks), np.nan) if starts is None else is_correct(task, starts.ranks, actions))
+        for actions in choices
+    )
     columns: dict[str, Any] = {
         "inputs": sizes,
         "accuracy": whole,
@@ -85,8 +91,8 @@ def _choices(agent: Agent, ranks: Ranks, reference: Ranks, removed: Removed) -> 
 
 def _folded_choices(folded: Folded, ranks: Ranks, reference: Ranks, removed: Removed) -> Choices:
     def outputs(tokens: Ranks, pattern: np.ndarray) -> Float[np.ndarray, "head batch swap"]:
-        by_token = np.take_along_axis(pattern, tokens.argsort(axis=1)[:, None], axis=2)
-        return np.concatenate([by_token, pattern], axis=2).transpose(1, 0, 2) @ folded.ov
+        heads = (Folded(folded.qk[[h]], folded.ov[[h]], 0 * folded.direct) for h in range(len(folded.ov)))
+        return np.array([each.logits_given(tokens, pattern[:, [h]]) for h, each in enumerate(heads)])
 
     totals = [outputs(reference[each.rows], each.pattern).sum(axis=1) for each in read_folded(folded, reference)]
     means, parts = np.sum(totals, axis=0) / len(reference), []

@@ -1,19 +1,24 @@
 """The inputs that a probe runs on: the user's own, or the standard set for the model."""
 
-import warnings
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
+from sortinterp.models.protocol import AdaptedModel
 from sortinterp.tasks.inputs import as_batch, ranks
 from sortinterp.tasks.permutations import is_sorted, permutations, random_unsorted
+from sortinterp.tasks.swap import SwapTask
 
 MAX_EXHAUSTIVE_LENGTH = 9
 SAMPLES = 100_000
+NOISY_SAMPLES = 50_000  # the fewest observations; an accuracy then has a standard error of about 0.002
 SEQUENCE_SAMPLES = 1024
+_NOISE_SEED = 0x0B5  # any fixed number: every agent is scored on the same observations
 
 
 class Starts(NamedTuple):
@@ -23,32 +28,93 @@ class Starts(NamedTuple):
         ranks: The inputs as permutations of 0..length-1.
         values: The inputs as they were given.
         numbers: Each input's row in the batch given.
-        exhaustive: Whether they are every unsorted permutation, in lexicographic order.
+        exhaustive: Whether they are every unsorted permutation, in lexicographic order, on a task without noise.
+        observations: What the agent sees of each: `ranks` itself, or on a noisy task a seeded draw.
     """
 
     ranks: Int[np.ndarray, "batch length"]
     values: Shaped[np.ndarray, "batch length"]
     numbers: Int[np.ndarray, " batch"]
     exhaustive: bool
+    observations: Int[np.ndarray, "batch length"]
 
 
 def unsorted_starts(agent: Agent, inputs: Any = None) -> Starts:
-    """The unsorted rows of `inputs`; without any, all permutations up to length 9 and seeded samples beyond."""
+    """The unsorted rows of `inputs`; without any, all permutations up to length 9 and seeded samples beyond.
+
+    On a noisy task, the permutations are repeated until there are `NOISY_SAMPLES`.
+    """
+    task = agent.swap_task
     if inputs is None:
-        listed = _standard_permutations(agent.length)
-        return Starts(listed, listed, np.arange(len(listed)), agent.length <= MAX_EXHAUSTIVE_LENGTH)
-    values = as_batch(inputs).values
-    ranked = ranks(values, agent.length)
-    kept = np.flatnonzero(~is_sorted(ranked))
-    if len(kept) == 0:
-        raise ValueError(f"no swap is right for {values[0].tolist()}, which is sorted. Pass an unsorted sequence.")
-    if left_out := len(values) - len(kept):
-        warnings.warn(f"{left_out:,} of {len(values):,} inputs left out: no swap is right once sorted.", stacklevel=3)
-    return Starts(ranked[kept], values[kept], kept, exhaustive=False)
+        states = _standard_permutations(task.length)
+        values = states = np.tile(states, (math.ceil(NOISY_SAMPLES / len(states)), 1)) if task.is_noisy else states
+        kept = np.arange(len(states))
+    else:
+        given = as_batch(inputs).values
+        states = _states(task, given)
+        kept = np.flatnonzero(~is_sorted(states))
+        if len(kept) == 0:
+            raise ValueError(f"no move is right for {given[0].tolist()}, which is sorted. Pass an unsorted sequence.")
+        if left_out := len(given) - len(kept):
+            checks.warn(f"{left_out:,} of {len(given):,} inputs left out: no move is right once sorted.")
+        states, values = states[kept], given[kept]
+    exhaustive = inputs is None and task.length <= MAX_EXHAUSTIVE_LENGTH and not task.is_noisy
+    return Starts(states, values, kept, exhaustive, task.observe(np.random.default_rng(_NOISE_SEED), states))
+
+
+def _states(task: SwapTask, values: Shaped[np.ndarray, "batch length"]) -> Int[np.ndarray, "batch length"]:
+    try:
+        return ranks(values, task.length)
+    except ValueError as error:
+        if not task.is_noisy or values.shape[1] != task.length:
+            raise
+        raise ValueError(
+            f"a move is judged by the true sequence, so pass that: {task.length} distinct numbers. The noise and the "
+            "blanks are drawn for you. To run the agent on an observation of your own, use agent.act."
+        ) from error
+
+
+def input_columns(task: SwapTask, starts: Starts, rows: Any = slice(None)) -> dict[str, Any]:
+    """The columns that describe some of an agent's inputs in a table."""
+    import pandas as pd
+
+    states = starts.ranks[rows]
+    shown = {"sequence": starts.values[rows]} | ({"observation": starts.observations[rows]} if task.is_noisy else {})
+    measured = {"inversions": SwapTask(task.length), "distance": task}  # inversions are the distance by adjacent swaps
+    return (
+        {"input": starts.numbers[rows]}
+        | {name: pd.Series(as_tuples(each), dtype=object) for name, each in shown.items()}
+        | {name: each.distance(states) if len(states) else np.zeros(0, np.int64) for name, each in measured.items()}
+    )
 
 
 def _standard_permutations(length: int) -> Int[np.ndarray, "batch length"]:
     return permutations(length, samples=None if length <= MAX_EXHAUSTIVE_LENGTH else SAMPLES)
+
+
+def input_tokens(
+    model: AdaptedModel, inputs: Any = None, length: int | None = None
+) -> Int[np.ndarray, "batch position"]:
+    """The token ids of `inputs`; without any, those of the model's standard inputs, with `length` items if given."""
+    adapter = model.adapter
+    if inputs is not None:
+        return adapter.encode(inputs)
+    if isinstance(model, Agent) and isinstance(task := model.task, SwapTask):
+        return adapter.tokens(task.observe(np.random.default_rng(_NOISE_SEED), _standard_permutations(task.length)))
+    return adapter.tokens(draw_inputs(model, np.random.default_rng(0), SEQUENCE_SAMPLES, length))
+
+
+def draw_inputs(
+    model: AdaptedModel, generator: np.random.Generator, count: int, length: int | None = None
+) -> Int[np.ndarray, "count length"]:
+    """Random inputs as indices into the vocabulary: with `length` items, or else as many as the model takes.
+
+    For an agent they are observations of its task.
+    """
+    if isinstance(model, Agent):
+        drawn = model.task.sample(generator, count)
+        return model.task.observe(generator, drawn) if isinstance(model.task, SwapTask) else drawn
+    return random_indices(model.adapter, generator, count, length)
 
 
 def encoded(adapter: Adapter, inputs: Any = None, length: int | None = None) -> Int[np.ndarray, "batch position"]:

@@ -60,6 +60,16 @@ def tidy(axes: Sequence[Mapping[str, Any]], **values: np.ndarray) -> pd.DataFram
     return pd.DataFrame(columns | {name: array.ravel() for name, array in values.items()}, copy=False)
 
 
+def long_table(keys: Sequence[str], records: Any) -> pd.DataFrame:
+    """Records or a table as a number a row: the whole numbers `keys`, `metric` and `value`. A missing value is NaN."""
+    import pandas as pd
+
+    table = pd.DataFrame(records).astype(dict.fromkeys(keys, "Int64"))
+    metrics = table.columns.drop(keys)
+    values = table[metrics].astype("Float64").to_numpy(float, na_value=np.nan)
+    return tidy([{key: table[key].array for key in keys}, {"metric": metrics.to_numpy()}], value=values)
+
+
 def share_text(share: float | None) -> str:
     """A share to three places, or to as many more as it takes not to show a near miss as 1."""
     if share is None:

@@ -200,7 +200,7 @@ def prove(
     # SciPy passes `threads` on, and warns that it does. The filter stays, since a thread can outlive this call.
     warnings.filterwarnings("ignore", r"Unrecognized options detected: \{'threads'\}", RuntimeWarning, __name__)
     cases = first_cases(folded.length)
-    searches = [CounterexampleSearch(search.policy) for _ in cases]
+    searches = [CounterexampleSearch(search.task, search.policy) for _ in cases]
     wanted = [True] * len(cases)
 
     def work(index: int) -> bool:

@@ -119,7 +119,8 @@ class _HardInputTrainer:
         return self._pool[self._generator.integers(len(self._pool), size=_HALF_BATCH)]
 
     def _climb_from(self, starts: Int[np.ndarray, "batch length"]) -> float:
-        hardest, margins = climb(CounterexampleSearch(self.current().policy()), starts, self._generator, _CLIMBS)
+        search = CounterexampleSearch(self._task, self.current().policy())
+        hardest, margins = climb(search, starts, self._generator, _CLIMBS)
         self._keep(hardest)
         return float(margins.min())
 

@@ -1,4 +1,4 @@
-"""Searching for the inputs on which an agent comes closest to a wrong swap. A search can refute, but never prove."""
+"""Searching for the inputs on which an agent comes closest to a wrong move. A search can refute, but never prove."""
 
 from __future__ import annotations
 
@@ -8,23 +8,24 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sortinterp.models.agent import Policy
-from sortinterp.probes.agents.observations import inputs_last, is_correct
+from sortinterp.probes.agents.observations import inputs_last
 from sortinterp.probes.hooks import checked_logits
-from sortinterp.tasks.permutations import descents, is_sorted, mixed_inputs
+from sortinterp.tasks.permutations import is_sorted
+from sortinterp.tasks.swap import SwapTask
 
-_TRIES = 16  # the moves that each input tries in one round
+_TRIES = 16  # the changes that each input tries in one round
 _DRAWS = 2**14
 _CLIMBERS = 256
 
 
 def margins(
-    ranks: Int[np.ndarray, "batch length"], logits: Float[np.ndarray, "batch swap"]
+    correct: Bool[np.ndarray, "batch action"], logits: Float[np.ndarray, "batch action"]
 ) -> Float[np.ndarray, " batch"]:
-    """The lead of the best right swap's logit over the best wrong swap's; infinite where every swap is right."""
-    right, values = inputs_last(descents(ranks)), inputs_last(logits)
+    """The lead of the best right move's logit over the best wrong move's; infinite where every move is right."""
+    right, values = inputs_last(correct), inputs_last(logits)
     return np.where(right, values, -np.inf).max(axis=0) - np.where(right, -np.inf, values).max(axis=0)
 
 
@@ -34,20 +35,20 @@ class CounterexampleSearch:
     Attributes:
         checked: The number of inputs run.
         margin: The least of their margins.
-        counterexample: The first on which the agent's swap was wrong.
+        counterexample: The first on which the agent's move was wrong.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, task: SwapTask, policy: Policy) -> None:
+        self.task, self.policy = task, policy
         self.checked, self.margin = 0, math.inf
         self.counterexample: list[int] | None = None
 
     def run(self, ranks: Int[np.ndarray, "batch length"], *, to_first_error: bool = False) -> Float[np.ndarray, " run"]:
         """Each input's margin. An error is judged by `argmax`, since a margin of zero may be either."""
-        logits = checked_logits(self.policy(ranks))
-        errors = np.flatnonzero(~is_correct(ranks, logits.argmax(axis=1)))
+        logits, correct = checked_logits(self.policy(ranks)), self.task.correct(ranks)
+        errors = np.flatnonzero(~correct[np.arange(len(ranks)), logits.argmax(axis=1)])
         seen = int(errors[0]) + 1 if to_first_error and len(errors) else len(ranks)
-        found = margins(ranks[:seen], logits[:seen])
+        found = margins(correct[:seen], logits[:seen])
         self._count(seen, float(found.min()), ranks[errors[0]].tolist() if len(errors) else None)
         return found
 
@@ -60,18 +61,18 @@ class CounterexampleSearch:
         self.counterexample = self.counterexample or counterexample
 
 
-def climb_from_samples(search: CounterexampleSearch, length: int, stop: Callable[[], bool]) -> None:
+def climb_from_samples(search: CounterexampleSearch, stop: Callable[[], bool]) -> None:
     """Look for a counterexample, with a fixed effort: climb from the hardest of many inputs, and from some others."""
 
     def is_over() -> bool:
         return search.counterexample is not None or stop()
 
     generator = np.random.default_rng(0)
-    drawn = mixed_inputs(generator, _DRAWS, length)
+    drawn = search.task.sample(generator, _DRAWS, nearly_sorted=0.5)
     hardest = drawn[search.run(drawn).argsort()[:_CLIMBERS]]
     for starts in (hardest, drawn[:_CLIMBERS]):
         if not is_over():
-            climb(search, starts, generator, 2 * length, is_over)
+            climb(search, starts, generator, 2 * search.task.length, is_over)
 
 
 def climb(
@@ -84,11 +85,11 @@ def climb(
     """Move each unsorted input to ever lower margins, by random small changes. Returns where they end, and those."""
     current, lowest = starts.copy(), search.run(starts)
     (count, length), rows = starts.shape, np.arange(len(starts))
-    moves = _moves(length)
+    changes = _changes(length)
     for _ in range(rounds):
         if stop():
             break
-        chosen = moves[generator.integers(len(moves), size=(count, _TRIES))]
+        chosen = changes[generator.integers(len(changes), size=(count, _TRIES))]
         tried = current[rows[:, None, None], chosen].reshape(-1, length)
         done = np.flatnonzero(is_sorted(tried))
         tried[done] = current[done // _TRIES]
@@ -100,12 +101,12 @@ def climb(
 
 
 @functools.cache
-def _moves(length: int) -> Int[np.ndarray, "move length"]:
+def _changes(length: int) -> Int[np.ndarray, "change length"]:
     """Every exchange of two items, and every move of one item to another place, as an order of positions."""
-    moves = set()
+    changes = set()
     for source, target in itertools.permutations(range(length), 2):
         exchanged, moved = list(range(length)), list(range(length))
         exchanged[source], exchanged[target] = target, source
         moved.insert(target, moved.pop(source))
-        moves |= {tuple(exchanged), tuple(moved)}
-    return np.array(sorted(moves))
+        changes |= {tuple(exchanged), tuple(moved)}
+    return np.array(sorted(changes))

@@ -54,7 +54,7 @@ def test_metrics_follow_their_definitions_with_ties(data):
     row = data.draw(st.lists(st.integers(0, 3), min_size=length, max_size=length))
     action = data.draw(st.integers(0, length - 2))
     ranks, rows = np.array([tokens]), np.array([[row]], float)
-    credits = metrics.gap_credits(rows, np.array([action]), np.diff(ranks) < 0)
+    credits = metrics.gap_credits(rows, np.array([action]), np.diff(ranks) < 0, si.SwapTask(length).swaps)
     for side, orientation in enumerate([1, -1]):
         found = [metrics.order_agreement(ranks, rows).item(), *credits[side].ravel()]
         close(found, by_definition(tokens, row, row, action, orientation))

@@ -49,7 +49,9 @@ def test_a_loop_through_all_six_orders_of_three_items():
     def by_parity(states):
         return np.array([np.triu(row[:, None] > row).sum() % 2 for row in states])
 
-    loops, numbers = find_loops(by_parity, np.array([[3, 1, 2, 0], [0, 1, 2, 3], [1, 2, 3, 0], [1, 0, 2, 3]]))
+    loops, numbers = find_loops(
+        si.SwapTask(4), by_parity, np.array([[3, 1, 2, 0], [0, 1, 2, 3], [1, 2, 3, 0], [1, 0, 2, 3]])
+    )
     assert (len(loops[0].states), loops[0].states[0], numbers.tolist()) == (6, (1, 2, 3, 0), [0, -1, 0, -1])
 
 

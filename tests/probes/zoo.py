@@ -59,7 +59,7 @@ def run_plainly(model, inputs):
 
 def unfoldable(agent):
     """A copy of the agent with a hook that does nothing, which forces the path through hooks."""
-    copy = Agent(agent.network.copy())
+    copy = Agent(agent.network.copy(), task=agent.task)
     copy.model.add_hook("hook_embed", lambda value, hook: None)
     return copy
 

@@ -14,7 +14,7 @@ from scipy.optimize import OptimizeResult
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.network import Network
-from sortinterp.probes.agents.observations import is_correct
+from sortinterp.probes.agents.trajectories import is_correct
 from sortinterp.proofs import milp
 from sortinterp.training.ppo.settings import LONG_SEQUENCES
 from tests.helpers import OUTSIDE_AGENTS, outside_agent, random_agent
@@ -175,7 +175,7 @@ def test_a_search_never_proves_and_finds_what_samples_miss():
     assert si.certify(agent, method="search").holds is None
     biased = edited(agent, b_U=lambda bias: bias + 1.7 * np.eye(13)[0])
     samples = si.permutations(14, samples=100_000)
-    assert is_correct(samples, biased.act(samples)).all()
+    assert is_correct(agent.task, samples, biased.act(samples)).all()
     assert is_wrong(biased, si.certify(biased, method="search").counterexample)
 
 

@@ -10,8 +10,9 @@ from jaxtyping import Float, Int
 from sortinterp import checks
 from sortinterp.models.folding import folding_obstacle
 from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.transformer_lens import make_cache
 from sortinterp.probes.hooks import chosen_heads, head_labels, input_chunks, probed, read, run
-from sortinterp.probes.inputs import encoded, vocab_indices
+from sortinterp.probes.inputs import input_tokens, vocab_indices
 from sortinterp.probes.patching.sites import find_site
 from sortinterp.probes.tables import BOS, check_size, check_table_size, labels, tidy
 
@@ -36,7 +37,7 @@ def capture(model: Any, inputs: Any = None, *, sites: Any = None, max_gb: float 
     """
     subject = probed(model)
     limit = checks.real("max_gb", max_gb, 0, above=True) * 1e9
-    tokens, names = encoded(subject.adapter, inputs), _hook_names(subject, sites)
+    tokens, names = input_tokens(subject, inputs), _hook_names(subject, sites)
     cache: dict[str, Any] = {}
     for rows in input_chunks(subject, tokens):
         _, kept = run(subject, tokens[rows], names)
@@ -50,9 +51,7 @@ def capture(model: Any, inputs: Any = None, *, sites: Any = None, max_gb: float 
         for name, part in kept.items():
             cache[name][rows] = part
 
-    from transformer_lens import ActivationCache
-
-    return ActivationCache(cache, subject.model)
+    return make_cache(cache, subject.model)
 
 
 def _hook_names(model: AdaptedModel, sites: Any) -> list[str]:
@@ -89,7 +88,7 @@ def attention_rows(
     """
     subject = probed(model)
     adapter = subject.adapter
-    tokens, heads = encoded(adapter, inputs), chosen_heads(subject, layer, head)
+    tokens, heads = input_tokens(subject, inputs), chosen_heads(subject, layer, head)
     shape = (len(tokens), len(heads), tokens.shape[1])
     check_table_size(shape, 7, "Pass fewer inputs, or name a layer and a head.")
     scores, pattern = np.empty(shape), np.empty(shape)

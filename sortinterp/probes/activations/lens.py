@@ -11,7 +11,7 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.folding import softmax
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import as_array, input_chunks, probed, run
-from sortinterp.probes.inputs import encoded
+from sortinterp.probes.inputs import input_tokens
 from sortinterp.probes.patching.sites import find_site, sites_of
 from sortinterp.probes.tables import check_table_size, labels, optional_ints, output_labels, tidy
 
@@ -53,7 +53,7 @@ def logit_lens(model: Any, inputs: Any = None) -> pd.DataFrame:
 
     subject = probed(model)
     adapter, architecture = subject.adapter, subject.network.architecture
-    tokens = encoded(adapter, inputs)
+    tokens = input_tokens(subject, inputs)
     later = [site for site in sites_of(architecture) if site in ("resid_mid", "resid_post")]
     stages = [(0, "resid_pre"), *((layer, site) for layer in range(architecture.n_layers) for site in later)]
     names = [find_site(architecture, site).hook_name(layer) for layer, site in stages]
@@ -93,7 +93,7 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
 
     subject = probed(model)
     architecture = subject.network.architecture
-    tokens, writers = encoded(subject.adapter, inputs), _writers(architecture)
+    tokens, writers = input_tokens(subject, inputs), _writers(architecture)
     names, layers, heads = zip(*writers, Component("bias"), Component("other"), strict=True)
     component_axis = {"component": labels(names), "layer": optional_ints(layers), "head": optional_ints(heads)}
     axes, logits = _empty_table(subject, tokens, component_axis)

@@ -12,7 +12,7 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.protocol import AdaptedModel, chunks
 from sortinterp.probes.hooks import as_array, input_chunks, probed, run, untrained
-from sortinterp.probes.inputs import encoded, random_indices, vocab_indices
+from sortinterp.probes.inputs import draw_inputs, input_tokens, vocab_indices
 from sortinterp.probes.patching.sites import find_site
 from sortinterp.probes.tables import check_size, optional_ints
 
@@ -112,7 +112,7 @@ def linear_probe(
     adapter, architecture = subject.adapter, subject.network.architecture
     place, last = find_site(architecture, site), architecture.n_layers - 1
     layer = checks.whole("layer", last if layer is None else layer, 0, last)
-    tokens = _shuffled_inputs(adapter, inputs, np.random.default_rng(seed))
+    tokens = _shuffled_inputs(subject, inputs, np.random.default_rng(seed))
     n_train = _training_rows(len(tokens), test_share)
     size = 8 * len(tokens) * (3 * architecture.d_model + 2 * tokens.shape[1] ** 2)
     check_size(f"probing {len(tokens):,} inputs", size, "Pass fewer inputs.")
@@ -143,12 +143,13 @@ def linear_probe(
     )
 
 
-def _shuffled_inputs(adapter: Adapter, inputs: Any, generator: np.random.Generator) -> Tokens:
+def _shuffled_inputs(model: AdaptedModel, inputs: Any, generator: np.random.Generator) -> Tokens:
     """Distinct inputs in random order, so that none is on both sides of a split."""
-    if inputs is not None or (adapter.ranked and math.factorial(adapter.max_length) <= _SAMPLES):
-        tokens = encoded(adapter, inputs)
+    adapter = model.adapter
+    if inputs is not None or (adapter.ranked and adapter.distinct and math.factorial(adapter.max_length) <= _SAMPLES):
+        tokens = input_tokens(model, inputs)
     else:
-        tokens = adapter.tokens(random_indices(adapter, generator, _SAMPLES))
+        tokens = adapter.tokens(draw_inputs(model, generator, _SAMPLES))
     return generator.permutation(np.unique(tokens, axis=0))
 
 

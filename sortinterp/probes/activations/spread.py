@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sortinterp.probes.hooks import head_labels, input_chunks, probed, run
-from sortinterp.probes.inputs import encoded
+from sortinterp.probes.inputs import input_tokens
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +34,7 @@ def attention_entropy(model: Any, inputs: Any = None) -> pd.DataFrame:
 
     subject = probed(model)
     table = pd.DataFrame(head_labels(subject), columns=["layer", "head"])
-    tokens = encoded(subject.adapter, inputs)
+    tokens = input_tokens(subject, inputs)
     destinations = subject.adapter.output_slice(tokens.shape[1])
     prefixes = [f"blocks.{layer}.attn." for layer in table.layer.unique()]
     names = [prefix + hook for prefix in prefixes for hook in ("hook_pattern", "hook_attn_scores")]
@@ -73,7 +73,7 @@ def residual_sparsity(model: Any, inputs: Any = None) -> pd.DataFrame:
     from sortinterp.training.sorters.trainer import hoyer
 
     subject = probed(model)
-    tokens, n_layers = encoded(subject.adapter, inputs), subject.network.architecture.n_layers
+    tokens, n_layers = input_tokens(subject, inputs), subject.network.architecture.n_layers
     names, sums = [f"blocks.{layer}.hook_resid_post" for layer in range(n_layers)], np.zeros((2, n_layers))
     for rows in input_chunks(subject, tokens):
         kept = run(subject, tokens[rows], names)[1]

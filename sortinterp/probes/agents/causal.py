@@ -9,17 +9,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
 from sortinterp.models.protocol import chunks
-from sortinterp.probes.agents.observations import is_correct, orientation, raw_orders
+from sortinterp.probes.agents.observations import Observations, orientation, raw_orders
+from sortinterp.probes.agents.trajectories import Actions, is_correct
 from sortinterp.probes.hooks import (
     FOLDED_CHUNK_FLOATS,
     Edit,
     as_array,
+    checked_logits,
     hooked,
     input_chunks,
     probed_agent,
@@ -27,11 +29,13 @@ from sortinterp.probes.hooks import (
     run,
 )
 from sortinterp.probes.inputs import unsorted_starts
-from sortinterp.probes.patching.pairs import other_inputs
+from sortinterp.tasks.swap import States, SwapTask
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
+
+Rows = Float[np.ndarray, "batch head source"]
 
 _TESTS = {
     "baseline": "the agent as it is",
@@ -46,11 +50,12 @@ _TESTS = {
 
 
 def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFrame:
-    """Alter an agent's attention in seven ways, and see which swaps it then chooses.
+    """Alter an agent's attention in seven ways, and see which moves it then chooses.
 
     If attention holds the order and the swap is read from its gaps, accuracy survives `qk_token_only`,
     `ov_position_only` and `ideal_row`, falls in the other tests, and follows the donor in `transplant`.
     A path is removed by putting the mean embedding in its place. Each test acts on all heads and layers at once.
+    On a noisy task, the alterations go by the tokens shown, and a move is judged by the true sequence.
 
     Args:
         agent: An agent, or a `HookedTransformer` of the shape of one.
@@ -59,7 +64,7 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
 
     Returns:
         A row for each `test`, with its `accuracy`, its `agreement` with the unaltered choice, and a `description`.
-        For `transplant`, and for `baseline` as its null, `donor_accuracy` is the share of swaps that are right for
+        For `transplant`, and for `baseline` as its null, `donor_accuracy` is the share of moves that are right for
         the other input, and `donor_agreement` the share that the agent chooses on that input.
 
     Example:
@@ -72,18 +77,19 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
     import pandas as pd
 
     subject, generator = probed_agent(agent), np.random.default_rng(checks.seed(seed))
-    ranks = unsorted_starts(subject, inputs).ranks
-    donors = other_inputs(subject.adapter, ranks, generator)
-    choices = _choices(subject, ranks, donors, shuffles=generator.permuted(ranks, axis=1))
+    task, starts = subject.swap_task, unsorted_starts(subject, inputs)
+    states, donors = starts.ranks, _donors(task, starts.ranks, generator)
+    shuffles = generator.permuted(states, axis=1)
+    choices = _choices(subject, starts.observations, task.observe(generator, donors), shuffles)
 
-    def shares(test: str, on: Ranks, beside: str) -> tuple[float, float]:
-        return is_correct(on, choices[test]).mean(), (choices[test] == choices[beside]).mean()
+    def shares(test: str, on: States, beside: str) -> tuple[float, float]:
+        return is_correct(task, on, choices[test]).mean(), (choices[test] == choices[beside]).mean()
 
     missing = (np.nan, np.nan)
     rows = [
         (
             test,
-            *(shares(test, ranks, "baseline") if test in choices else missing),
+            *(shares(test, states, "baseline") if test in choices else missing),
             *(shares(test, donors, "donor") if test in ("baseline", "transplant") else missing),
             description,
         )
@@ -93,12 +99,22 @@ def causal_tests(agent: Any, inputs: Any = None, *, seed: int = 0) -> pd.DataFra
     return pd.DataFrame(rows, columns=columns)
 
 
-def _choices(agent: Agent, ranks: Ranks, donors: Ranks, shuffles: Ranks) -> dict[str, Actions]:
-    """The swaps under each test that applies, and under `donor` those chosen on the donors."""
-    rising = np.array([orientation(raw) > 0 for raw in raw_orders(agent, ranks)])
+def _donors(task: SwapTask, states: States, generator: np.random.Generator) -> States:
+    """For each state, a random other one."""
+    if task.length == 2:
+        return states[:, ::-1]  # the only other one is sorted
+    donors = states.copy()
+    while (same := (donors == states).all(axis=1)).any():
+        donors[same] = task.sample(generator, int(same.sum()))
+    return donors
+
+
+def _choices(agent: Agent, seen: Observations, donors: Observations, shuffles: Observations) -> dict[str, Actions]:
+    """The moves under each test that applies, and under `donor` those chosen on the donors."""
+    rising = np.array([orientation(raw) > 0 for raw in raw_orders(agent, seen)])
     altered, parts = alterations(agent), []
-    for chunk in altered.chunks(ranks):
-        own = ranks[chunk]
+    for chunk in altered.chunks(seen):
+        own = seen[chunk]
         (baseline, rows), (donor, donor_rows) = altered.unaltered(own), altered.unaltered(donors[chunk])
         part = {"baseline": baseline, "donor": donor, "transplant": altered.with_rows(own, donor_rows)}
         for circuit, path in itertools.product(("qk", "ov"), ("token", "position")):
@@ -110,18 +126,19 @@ def _choices(agent: Agent, ranks: Ranks, donors: Ranks, shuffles: Ranks) -> dict
     return {test: np.concatenate([part[test] for part in parts]) for test in parts[0]}
 
 
-def _rearranged(rows: Rows, order: Int[np.ndarray, "batch length"], rising: Bool[np.ndarray, " head"]) -> Rows:
-    """The same weights, made to rise or fall with `order`. That keeps each row's sharpness, and its weight on BOS."""
-    length = order.shape[1]
-    places = np.where(rising[:, None], order[:, None], length - 1 - order[:, None])
-    result = rows.copy()
-    result[..., -length:] = np.take_along_axis(np.sort(rows[..., -length:]), places, axis=2)
+def _rearranged(rows: Rows, tokens: Observations, rising: Bool[np.ndarray, " head"]) -> Rows:
+    """The same weights, made to rise or fall with `tokens`. That keeps each row's sharpness.
+
+    BOS and blanks keep their weight. Of equal tokens, the one to the left counts as the smaller.
+    """
+    length = tokens.shape[1]
+    is_blank = (tokens == length)[:, None]
+    order = tokens.argsort(axis=1, kind="stable").argsort(axis=1)[:, None]  # blanks come last
+    places = np.where(rising[:, None], order, (~is_blank).sum(axis=2, keepdims=True) - 1 - order)
+    result, weights = rows.copy(), rows[..., -length:]
+    ascending = np.sort(np.where(is_blank, np.inf, weights))
+    result[..., -length:] = np.where(is_blank, weights, np.take_along_axis(ascending, places, axis=2))
     return result
-
-
-Ranks = Int[np.ndarray, "batch length"]
-Actions = Int[np.ndarray, " batch"]
-Rows = Float[np.ndarray, "batch head source"]
 
 
 def alterations(agent: Agent) -> FoldedAlterations | HookedAlterations:
@@ -136,21 +153,21 @@ class HookedAlterations:
         self._agent, self._architecture = agent, agent.network.architecture
         self._layers = range(self._architecture.n_layers)
 
-    def chunks(self, ranks: Ranks) -> Iterator[slice]:
-        return input_chunks(self._agent, self._agent.adapter.tokens(ranks))
+    def chunks(self, seen: Observations) -> Iterator[slice]:
+        return input_chunks(self._agent, self._agent.adapter.tokens(seen))
 
-    def unaltered(self, ranks: Ranks) -> tuple[Actions, Rows]:
+    def unaltered(self, seen: Observations) -> tuple[Actions, Rows]:
         """The agent's choices, and the last rows of its attention."""
-        _, logits, _, pattern = zip(*read_hooked(self._agent, self._agent.adapter.tokens(ranks)), strict=True)
+        _, logits, _, pattern = zip(*read_hooked(self._agent, self._agent.adapter.tokens(seen)), strict=True)
         return np.concatenate(logits).argmax(axis=1), np.concatenate(pattern)
 
-    def with_rows(self, ranks: Ranks, rows: Rows) -> Actions:
+    def with_rows(self, seen: Observations, rows: Rows) -> Actions:
         """The choices if the last rows of attention were `rows`."""
         by_layer = np.split(rows, len(self._layers), axis=1)
         edits = {f"blocks.{i}.attn.hook_pattern": partial(_with_last_row, rows=by_layer[i]) for i in self._layers}
-        return self._choices(ranks, edits)
+        return self._choices(seen, edits)
 
-    def with_one_path(self, ranks: Ranks, circuit: str, part: str) -> Actions | None:
+    def with_one_path(self, seen: Observations, circuit: str, part: str) -> Actions | None:
         """The choices if keys (`"qk"`) or values (`"ov"`) saw only one part: `"token"` or `"position"`.
 
         They are taken from a run in which the other embedding is its mean. None if there is no such embedding.
@@ -158,14 +175,18 @@ class HookedAlterations:
         if part == "token" and self._architecture.options.get("positional_embedding_type") in ("rotary", "alibi"):
             return None
         names = [f"blocks.{layer}.attn.hook_{'k' if circuit == 'qk' else 'v'}" for layer in self._layers]
-        averaged = "hook_pos_embed" if part == "token" else "hook_embed"
-        with hooked(self._agent, {averaged: partial(_mean_over_items, first=len(self._agent.adapter.prefix))}):
-            _, kept = run(self._agent, self._agent.adapter.tokens(ranks), names)
-        return self._choices(ranks, {name: partial(_instead, replacement=kept[name]) for name in names})
+        averaged, adapter = "hook_pos_embed" if part == "token" else "hook_embed", self._agent.adapter
+        mean: Any = partial(_mean_over_items, first=len(adapter.prefix))
+        if part == "position" and not adapter.distinct:  # the mean of a noisy input's own tokens would tell of them
+            every_item = adapter.tokens(np.indices(seen.shape)[1])
+            mean = partial(_instead, replacement=mean(run(self._agent, every_item, [averaged])[1][averaged]))
+        with hooked(self._agent, {averaged: mean}):
+            _, kept = run(self._agent, adapter.tokens(seen), names)
+        return self._choices(seen, {name: partial(_instead, replacement=kept[name]) for name in names})
 
-    def _choices(self, ranks: Ranks, edits: Mapping[str, Edit]) -> Actions:
+    def _choices(self, seen: Observations, edits: Mapping[str, Edit]) -> Actions:
         with hooked(self._agent, edits):
-            return as_array(run(self._agent, self._agent.adapter.tokens(ranks))[0][:, 0]).argmax(axis=1)
+            return checked_logits(as_array(run(self._agent, self._agent.adapter.tokens(seen))[0][:, 0])).argmax(axis=1)
 
 
 def _with_last_row(pattern: torch.Tensor, rows: Rows) -> torch.Tensor:
@@ -190,20 +211,20 @@ class FoldedAlterations:
     def __init__(self, folded: Folded) -> None:
         self._folded = folded
 
-    def chunks(self, ranks: Ranks) -> Iterator[slice]:
-        return chunks(len(ranks), len(self._folded.qk) * self._folded.length, FOLDED_CHUNK_FLOATS)
+    def chunks(self, seen: Observations) -> Iterator[slice]:
+        return chunks(len(seen), len(self._folded.qk) * self._folded.length, FOLDED_CHUNK_FLOATS)
 
-    def unaltered(self, ranks: Ranks) -> tuple[Actions, Rows]:
-        rows = softmax(self._folded.scores(ranks))
-        return self.with_rows(ranks, rows), rows
+    def unaltered(self, seen: Observations) -> tuple[Actions, Rows]:
+        rows = softmax(self._folded.scores(seen))
+        return self.with_rows(seen, rows), rows
 
-    def with_rows(self, ranks: Ranks, rows: Rows) -> Actions:
-        return self._folded.logits_given(ranks, rows).argmax(axis=1)
+    def with_rows(self, seen: Observations, rows: Rows) -> Actions:
+        return self._folded.logits_given(seen, rows).argmax(axis=1)
 
-    def with_one_path(self, ranks: Ranks, circuit: str, part: str) -> Actions | None:
-        length = self._folded.length
+    def with_one_path(self, seen: Observations, circuit: str, part: str) -> Actions | None:
+        length, n_tokens = self._folded.length, self._folded.n_tokens
         table = getattr(self._folded, circuit).copy()
         by_source = table if circuit == "ov" else table.transpose(0, 2, 1)
-        other = by_source[:, length:] if part == "token" else by_source[:, :length]
-        other[:] = other.mean(axis=1, keepdims=True)
-        return dataclasses.replace(self._folded, **{circuit: table}).logits(ranks).argmax(axis=1)
+        other = by_source[:, n_tokens:] if part == "token" else by_source[:, :n_tokens]
+        other[:] = other[:, :length].mean(axis=1, keepdims=True)  # of the items, without the blank
+        return dataclasses.replace(self._folded, **{circuit: table}).logits(seen).argmax(axis=1)

@@ -4,20 +4,26 @@ The arithmetic keeps inputs on the last axis, so that each step is one long loop
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from sortinterp.models.adapter import Adapter
+from sortinterp.models.agent import Agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.protocol import AdaptedModel
-from sortinterp.probes.hooks import read, untrained
+from sortinterp.probes.hooks import chosen_heads, read, untrained
+from sortinterp.probes.inputs import draw_inputs, unsorted_starts
 from sortinterp.tasks.permutations import permutations
+from sortinterp.tasks.swap import SwapTask
+
+Observations = Int[np.ndarray, "batch length"]
 
 _NULL_INPUTS = 1024
 _NULL_PARAMETERS = 2**24  # drawn for all the untrained agents of one null together
-_standard_nulls: dict[tuple[Architecture, Adapter], np.ndarray] = {}
+_standard_nulls: dict[tuple[Architecture, Adapter, SwapTask], np.ndarray] = {}
 
 
 def inputs_last(array: np.ndarray) -> np.ndarray:
@@ -26,60 +32,56 @@ def inputs_last(array: np.ndarray) -> np.ndarray:
 
 
 def order_agreement(
-    ranks: Int[np.ndarray, "batch length"], scores: Float[np.ndarray, "batch head length"]
+    observations: Observations, scores: Float[np.ndarray, "batch head length"]
 ) -> Float[np.ndarray, "head batch"]:
-    """The share of position pairs that `scores` orders as `ranks` does; a tie counts one half."""
-    length = ranks.shape[1]
-    tokens, rows = inputs_last(ranks.astype(np.int8)), inputs_last(scores)
-    balance = np.zeros((scores.shape[1], len(ranks)), np.int16)
-    for distance in range(1, length):
-        left, right = rows[:, :-distance], rows[:, distance:]
-        signs = (left > right).view(np.int8) - (left < right).view(np.int8)
-        balance += (signs * np.sign(tokens[:-distance] - tokens[distance:])).sum(axis=1, dtype=np.int16)
-    return balance / (length * (length - 1)) + 0.5
+    """The share of position pairs that `scores` orders as the tokens do; a tie in the scores counts one half.
 
-
-def gap_ranks(
-    pattern: Float[np.ndarray, "batch head length"],
-) -> tuple[Int[np.ndarray, "head swap batch"], Int[np.ndarray, "head swap batch"]]:
-    """For each swap a, how many gaps lie strictly above p[a] - p[a+1], and how many strictly below."""
-    rows = inputs_last(pattern)
-    gaps = rows[:, :-1] - rows[:, 1:]
-    above, below = np.zeros((2, *gaps.shape), np.int8)
-    for other in range(gaps.shape[1]):
-        above += gaps[:, other, None] > gaps
-        below += gaps[:, other, None] < gaps
-    return above, below
-
-
-def top_k_credit(k: int, above: np.ndarray, tied: np.ndarray) -> np.ndarray:
-    """The chance that a gap is among the k largest, with `above` gaps over it and ties broken at random."""
-    return np.minimum(np.maximum(k - above, np.zeros_like(above)), tied) / tied
+    Only pairs that show two different items count. An input with no such pair gets NaN.
+    """
+    length = observations.shape[1]
+    tokens, rows = inputs_last(observations.astype(np.int8)), inputs_last(scores)
+    is_item = tokens < length  # the blank is the token `length`
+    balance, pairs = np.zeros((scores.shape[1], len(observations)), np.int16), np.zeros(len(observations), np.int16)
+    for apart in range(1, length):
+        left, right = rows[:, :-apart], rows[:, apart:]
+        by_score = (left > right).view(np.int8) - (left < right).view(np.int8)
+        by_token = np.sign(tokens[:-apart] - tokens[apart:]) * (is_item[:-apart] & is_item[apart:])
+        balance += (by_score * by_token).sum(axis=1, dtype=np.int16)
+        pairs += np.abs(by_token).sum(axis=0, dtype=np.int16)
+    return balance / np.where(pairs, 2 * pairs, np.nan) + 0.5
 
 
 def gap_credits(
     pattern: Float[np.ndarray, "batch head length"],
     actions: Int[np.ndarray, " batch"],
-    correct_swaps: Bool[np.ndarray, "batch swap"],
+    correct: Bool[np.ndarray, "batch swap"],
+    swaps: Int[np.ndarray, "swap 2"] | None,
 ) -> Float[np.ndarray, "2 4 head batch"]:
-    """`top1`, `top2`, `top1_null` and `top2_null`: first for orientation +1, then for -1."""
-    above, below = gap_ranks(pattern)
-    tied = correct_swaps.shape[1] - above - below
-    weights = inputs_last(correct_swaps).astype(float)
+    """`top1`, `top2`, `top1_null` and `top2_null`: first for orientation +1, then for -1.
+
+    The gap of a swap of i and j is p[i] - p[j], and tied gaps share their credit. Without `swaps`, all are NaN.
+    """
+    result = np.full((2, 4, pattern.shape[1], len(actions)), np.nan)
+    if swaps is None:
+        return result
+    rows, weights, inputs = inputs_last(pattern), inputs_last(correct).astype(float), np.arange(len(actions))
     weights /= weights.sum(axis=0)
-    inputs = np.arange(len(actions))
-    result = np.empty((2, 4, len(above), len(actions)))
-    for side, ahead in enumerate([above, below]):
-        for k in (1, 2):
-            credit = top_k_credit(k, ahead, tied)
-            result[side, k - 1] = credit[:, actions, inputs]
-            result[side, k + 1] = np.einsum("hsb,sb->hb", credit, weights)
+    gaps = rows[:, swaps[:, 0]] - rows[:, swaps[:, 1]]
+    for side, oriented in enumerate([gaps, -gaps]):
+        is_first = oriented == oriented.max(axis=1, keepdims=True)
+        is_second = oriented == np.where(is_first, -np.inf, oriented).max(axis=1, keepdims=True)
+        firsts, seconds = (each.sum(axis=1) for each in (is_first, is_second))
+        chosen = [each[:, actions, inputs] for each in (is_first, is_second)]
+        at_random = [np.einsum("hsb,sb->hb", each, weights) for each in (is_first, is_second)]
+        for place, (first, second) in [(0, chosen), (2, at_random)]:
+            result[side, place] = first / firsts
+            result[side, place + 1] = np.where(firsts > 1, 2 * first / firsts, first + second / np.maximum(seconds, 1))
     return result
 
 
 def orientation(raw_order: float) -> int:
     """+1 where attention rises with the token, -1 where it falls. Rounding does not tip an exact half."""
-    return 1 if raw_order >= 0.5 - 1e-12 else -1
+    return -1 if raw_order < 0.5 - 1e-12 else 1
 
 
 def best_head(raw_order: Float[np.ndarray, " head"]) -> int:
@@ -87,42 +89,57 @@ def best_head(raw_order: Float[np.ndarray, " head"]) -> int:
     return int(np.abs(raw_order - 0.5).round(12).argmax())
 
 
-def is_correct(
-    ranks: Int[np.ndarray, "batch length"], actions: Int[np.ndarray, " batch"]
-) -> Bool[np.ndarray, " batch"]:
-    """Whether each chosen pair is out of order."""
-    inputs = np.arange(len(ranks))
-    return ranks[inputs, actions] > ranks[inputs, actions + 1]
+class RunningMean:
+    """The mean over the last axis of the arrays added, without their NaNs; NaN where there is nothing else."""
+
+    def __init__(self) -> None:
+        self._sum, self._count = np.zeros(()), np.zeros(())
+
+    def add(self, values: Float[np.ndarray, "*axes batch"]) -> None:
+        is_known = ~np.isnan(values)
+        self._sum, self._count = self._sum + values.sum(axis=-1, where=is_known), self._count + is_known.sum(axis=-1)
+
+    @property
+    def value(self) -> Float[np.ndarray, "*axes"]:
+        return self._sum / np.where(self._count, self._count, np.nan)
 
 
-def raw_orders(model: AdaptedModel, ranks: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, " head"]:
-    """Each head's `raw_order` over permutations."""
-    items = slice(len(model.adapter.prefix), None)
-    readings = read(model, model.adapter.tokens(ranks))
-    totals = [order_agreement(ranks[each.rows], each.scores[..., items]).sum(axis=1) for each in readings]
-    return np.sum(totals, axis=0) / len(ranks)
+def raw_orders(model: AdaptedModel, observations: Observations) -> Float[np.ndarray, " head"]:
+    """Each head's `raw_order`."""
+    mean, length = RunningMean(), observations.shape[1]
+    for each in read(model, model.adapter.tokens(observations)):
+        mean.add(order_agreement(observations[each.rows], each.scores[..., -length:]))
+    return mean.value
 
 
-def untrained_orders(
-    model: AdaptedModel, ranks: Int[np.ndarray, "batch length"] | None = None
-) -> Float[np.ndarray, "agent head"]:
-    """The `order` of each head of seeded untrained agents of the model's shape, on `ranks` or the standard inputs."""
-    architecture, adapter = shape = model.network.architecture, model.adapter
-    if ranks is not None:
-        return _untrained_orders(architecture, adapter, ranks)
-    if shape not in _standard_nulls:  # threads that race here store equal values
-        samples = None if math.factorial(adapter.max_length) <= _NULL_INPUTS else _NULL_INPUTS
-        _standard_nulls[shape] = _untrained_orders(*shape, permutations(adapter.max_length, samples=samples))
-    return _standard_nulls[shape]
+def ordered_head(
+    agent: Agent, layer: int | None = None, head: int | None = None, observations: Observations | None = None
+) -> tuple[int, float]:
+    """The best-ordered head that `layer` and `head` allow, as an index into `head_labels`, and its `raw_order`."""
+    allowed = chosen_heads(agent, layer, head)
+    raw = raw_orders(agent, unsorted_starts(agent).observations if observations is None else observations)
+    index = allowed[best_head(raw[allowed])]
+    return index, float(raw[index])
 
 
-def _untrained_orders(
-    architecture: Architecture, adapter: Adapter, ranks: Int[np.ndarray, "batch length"]
-) -> Float[np.ndarray, "agent head"]:
-    if len(ranks) > _NULL_INPUTS:
-        ranks = np.random.default_rng(0).choice(ranks, _NULL_INPUTS, replace=False)
+def untrained_agents(agent: Agent) -> Iterator[AdaptedModel]:
+    """The seeded models of the agent's shape over which its nulls are averaged: 64, or fewer where they are costly."""
+    architecture = agent.network.architecture
     parameters = sum(map(math.prod, architecture.parameter_shapes().values()))
-    most = 16 if architecture_obstacle(architecture) else 64
-    seeds = range(np.clip(_NULL_PARAMETERS // parameters, 4, most))
-    raw = np.array([raw_orders(untrained(architecture, adapter, seed), ranks) for seed in seeds])
+    count = np.clip(_NULL_PARAMETERS // parameters, 4, 16 if architecture_obstacle(architecture) else 64)
+    return (untrained(architecture, agent.adapter, seed) for seed in range(count))
+
+
+def untrained_orders(agent: Agent, observations: Observations | None = None) -> Float[np.ndarray, "agent head"]:
+    """The `order` of each head of `untrained_agents`, on up to 1,024 of `observations` or of the task's own."""
+    if observations is None:
+        key = agent.network.architecture, agent.adapter, agent.swap_task
+        if key not in _standard_nulls:  # threads that race here store equal values
+            is_listed = math.factorial(agent.length) <= _NULL_INPUTS and not agent.task.is_noisy
+            drawn = draw_inputs(agent, np.random.default_rng(0), _NULL_INPUTS)
+            _standard_nulls[key] = untrained_orders(agent, permutations(agent.length) if is_listed else drawn)
+        return _standard_nulls[key]
+    if len(observations) > _NULL_INPUTS:
+        observations = np.random.default_rng(0).choice(observations, _NULL_INPUTS, replace=False)
+    raw = np.array([raw_orders(each, observations) for each in untrained_agents(agent)])
     return np.maximum(raw, 1 - raw)

@@ -3,53 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from sortinterp.models.agent import Agent
-from sortinterp.probes.agents import observations as metrics
-from sortinterp.probes.agents.trajectories import episode_ends
+from sortinterp.models.protocol import chunks
+from sortinterp.probes.agents import observations as attention
+from sortinterp.probes.agents.trajectories import greedy, play
 from sortinterp.probes.hooks import chosen_heads, head_labels, read
-from sortinterp.probes.inputs import Starts, as_tuples, unsorted_starts
-from sortinterp.probes.tables import share_text
+from sortinterp.probes.inputs import Starts, input_columns, unsorted_starts
+from sortinterp.probes.tables import long_table, share_text
 from sortinterp.tasks.permutations import is_sorted
+from sortinterp.tasks.swap import MAX_EPISODE_STEPS
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_CREDITS = ("top1", "top2", "top1_null", "top2_null")
 
 
 @dataclass(frozen=True)
 class HeadScores:
     """The attention metrics of one head. `Scores` describes the fields."""
 
-    layer: int
-    head: int
-    raw_order: float
-    orientation: int
-    order: float
-    order_null: float
-    top1: float
-    top2: float
-    top1_null: float
-    top2_null: float
+    layer: int | None
+    head: int | None
+    raw_order: float | None
+    orientation: int | None
+    order: float | None
+    order_null: float | None
+    top1: float | None
+    top2: float | None
+    top1_null: float | None
+    top2_null: float | None
+
+
+_HEAD_FIELDS = [field.name for field in dataclasses.fields(HeadScores)]
 
 
 @dataclass(frozen=True, repr=False)
 class Scores(HeadScores):
     """How well an agent sorts, and how far the last row of its attention explains its choice.
 
+    What has no meaning is None: `top1`, `top2` and their nulls unless every move is a swap, and all the attention
+    metrics for an agent from `Agent.from_policy`.
+
     Attributes:
-        accuracy: The share of inputs on which the chosen pair is out of order.
-        accuracy_null: The accuracy of a swap chosen at random.
-        wrong: The number of inputs on which the chosen pair is in order.
-        sorted_share: The share of inputs from which the greedy policy reaches sorted order.
+        accuracy: The share of inputs on which the chosen move lowers the distance to sorted order.
+        accuracy_null: The accuracy of a move chosen at random.
+        accuracy_ceiling: The accuracy of the best policy that sees one observation. It is 1 without noise or hidden
+            items. With them it is None beyond length 6, and for your own inputs.
+        wrong: The number of inputs on which the chosen move does not lower the distance.
+        sorted_share: The share of inputs from which the greedy policy reaches sorted order. On a noisy task, 2,000
+            inputs are played, for up to 1,000 moves.
+        extra_moves: The mean number of moves beyond the fewest, over the inputs that end sorted; None if none does.
         layer: The layer of the head with the highest `order`. The attention metrics are that head's.
         head: Its index in the layer.
-        raw_order: The share of position pairs on which attention scores and tokens agree in order.
+        raw_order: The share of position pairs on which attention scores and the tokens shown agree in order.
         orientation: +1 if attention rises with the token, -1 if it falls.
         order: The larger of `raw_order` and 1 - `raw_order`.
         order_null: The mean `order` of untrained agents of the same shape, each at its own best head.
@@ -57,8 +72,8 @@ class Scores(HeadScores):
         top2: The share of chosen swaps that are at one of the two largest gaps.
         top1_null: The `top1` of a correct swap chosen at random.
         top2_null: The `top2` of a correct swap chosen at random.
-        n_inputs: The number of inputs scored.
-        exhaustive: Whether those were all the unsorted permutations.
+        n_inputs: The number of inputs scored; on a noisy task, of observations.
+        exhaustive: Whether those were all the inputs that the agent can meet.
     """
 
     accuracy: float
@@ -67,35 +82,51 @@ class Scores(HeadScores):
     sorted_share: float
     n_inputs: int
     exhaustive: bool
+    extra_moves: float | None
+    accuracy_ceiling: float | None
     _heads: tuple[HeadScores, ...]
     _inputs: str
+    _is_noisy: bool
 
     @property
     def heads(self) -> pd.DataFrame:
         """The attention metrics of every head, a row per (layer, head)."""
         import pandas as pd
 
-        return pd.DataFrame(map(dataclasses.asdict, self._heads))
+        table = pd.DataFrame(map(dataclasses.asdict, self._heads), columns=_HEAD_FIELDS)
+        return table.astype(dict.fromkeys(_CREDITS, float))
 
     def to_dict(self) -> dict[str, Any]:
         """The scores as flat JSON values."""
         names = ["accuracy", "sorted_share", *(field.name for field in dataclasses.fields(self))]
         return {name: getattr(self, name) for name in names if not name.startswith("_")}
 
+    def to_frame(self) -> pd.DataFrame:
+        """A number a row: `layer`, `head`, `metric` and `value`. The rows with no head are the whole agent's."""
+        import pandas as pd
+
+        whole = [self.to_dict() | {"layer": None, "head": None}]
+        return pd.concat([long_table(["layer", "head"], each) for each in (whole, self.heads)], ignore_index=True)
+
     def _title(self) -> str:
         several = f", layer {self.layer} head {self.head} (best-ordered of {len(self._heads)})"
         return f"Scores over {self._inputs}" + several * (len(self._heads) > 1)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
-        trend = "rises" if self.orientation > 0 else "falls"
+        trend = "rises" if self.orientation == 1 else "falls"
+        has_ceiling = self._is_noisy and self.accuracy_ceiling is not None
+        ceiling = f"; ceiling: {share_text(self.accuracy_ceiling)}" * has_ceiling
+        ending = f" within {MAX_EPISODE_STEPS:,} moves" if self._is_noisy else ", not in a loop"
         rows = [
-            ("accuracy", self.accuracy_null, f"{self.wrong:,} wrong; null: a random swap"),
-            ("sorted_share", None, "starts that end sorted, not in a loop"),
+            ("accuracy", self.accuracy_null, f"{self.wrong:,} wrong; null: a random move{ceiling}"),
+            ("sorted_share", None, f"starts that end sorted{ending}"),
+            ("extra_moves", None, "beyond the fewest, on starts that end sorted"),
             ("order", self.order_null, f"attention {trend} with the token; null: untrained agents"),
             ("top1", self.top1_null, "swap at the largest gap; null: a random correct swap"),
             ("top2", self.top2_null, "swap at one of the two largest gaps; null: likewise"),
         ]
-        return [(name, share_text(getattr(self, name)), share_text(null), note) for name, null, note in rows]
+        values = {name: share_text(getattr(self, name)) for name, _, _ in rows}
+        return [(name, values[name], share_text(null), note) for name, null, note in rows if values[name]]
 
     def __repr__(self) -> str:
         rows = [("", "value", "null", ""), *self._rows()]
@@ -111,40 +142,31 @@ class Scores(HeadScores):
         return f"<table><caption>{self._title()}</caption><thead>{header}</thead><tbody>{body}</tbody></table>"
 
 
-_CREDITS = ("top1", "top2", "top1_null", "top2_null")
-
-
-class Measures(NamedTuple):
-    """What is measured on each input of a chunk. `credits` are those of `metrics.gap_credits`."""
-
-    actions: Int[np.ndarray, " batch"]
-    raw_order: Float[np.ndarray, "head batch"]
-    credits: Float[np.ndarray, "2 4 head batch"]
-
-
 def evaluate_agent(agent: Agent, inputs: Any = None) -> Scores:
     """An agent's scores, each beside its null."""
-    starts = unsorted_starts(agent, inputs)
-    count = len(starts.ranks)
-    actions, raw_order, credits = _summed(agent, starts)
-    nulls = metrics.untrained_orders(agent, None if inputs is None else starts.ranks)
-    heads = tuple(
-        _head_scores(label, raw_order[index] / count, credits[:, :, index] / count, nulls[:, index].mean())
-        for index, label in enumerate(head_labels(agent))
-    )
-    best = dataclasses.replace(heads[metrics.best_head(raw_order / count)], order_null=float(nulls.max(axis=1).mean()))
-    right = int(metrics.is_correct(starts.ranks, actions).sum())
-    origin = "given inputs" if inputs is not None else "inputs (all)" if starts.exhaustive else "sampled inputs"
+    task, starts = agent.swap_task, unsorted_starts(agent, inputs)
+    choices, (null, raw_order, credits) = [], (attention.RunningMean() for _ in range(3))
+    for part in _measures(agent, starts):
+        choices.append((part.actions, part.is_correct))
+        null.add(part.correct_share)
+        raw_order.add(part.raw_order)
+        credits.add(part.credits)
+    actions, is_correct = map(np.concatenate, zip(*choices, strict=True))
+    heads, best = _head_scores(agent, None if inputs is None else starts.observations, raw_order.value, credits.value)
+    is_solved, extra_moves = _episodes(agent, starts, actions)
     return Scores(
-        **dataclasses.asdict(best),
-        accuracy=right / count,
-        accuracy_null=float(agent.task.correct(starts.ranks).mean()),
-        wrong=count - right,
-        sorted_share=float(is_sorted(episode_ends(agent, starts, actions)).mean()),
-        n_inputs=count,
+        **best,
+        accuracy=float(is_correct.mean()),
+        accuracy_null=float(null.value),
+        wrong=int((~is_correct).sum()),
+        sorted_share=float(np.nanmean(is_solved)),
+        n_inputs=len(actions),
         exhaustive=starts.exhaustive,
+        extra_moves=None if np.isnan(extra_moves).all() else float(np.nanmean(extra_moves)),
+        accuracy_ceiling=None if task.is_noisy and inputs is not None else task.ceiling(),
         _heads=heads,
-        _inputs=f"{count:,} {origin} of length {agent.length}",
+        _inputs=_describe(agent, starts, is_given=inputs is not None),
+        _is_noisy=task.is_noisy,
     )
 
 
@@ -152,57 +174,95 @@ def evaluate_agent_inputs(agent: Agent, inputs: Any, layer: int | None, head: in
     """What `evaluate_agent` averages, a row per input."""
     import pandas as pd
 
-    starts = unsorted_starts(agent, inputs)
-    (layer, head), (actions, (raw_order,), credits) = _one_head_measures(agent, starts, layer, head)
-    orientation = metrics.orientation(raw_order.mean())
-    return pd.DataFrame(
-        {
-            "input": starts.numbers,
-            "sequence": as_tuples(starts.values),
-            "inversions": agent.task.distance(starts.ranks),
-            "action": actions,
-            "correct": metrics.is_correct(starts.ranks, actions),
-            "sorted": is_sorted(episode_ends(agent, starts, actions)),
-            "layer": layer,
-            "head": head,
-            "raw_order": raw_order,
-            "orientation": orientation,
-            "order": raw_order if orientation > 0 else 1 - raw_order,
-            **dict(zip(_CREDITS, credits[int(orientation < 0), :, 0], strict=True)),
-        }
-    )
+    task, starts, heads = agent.swap_task, unsorted_starts(agent, inputs), []
+    if agent.has_network or layer is not None or head is not None:
+        heads = chosen_heads(agent, layer, head)
+    if len(heads) > 1:
+        heads = [attention.ordered_head(agent, layer, head, starts.observations)[0]]
+    parts = zip(*_measures(agent, starts, heads), strict=True)
+    measures = Measures(*(np.concatenate(part, axis=-1) for part in parts))
+    is_solved, extra_moves = _episodes(agent, starts, measures.actions)
+    columns = input_columns(task, starts) | {
+        "action": measures.actions,
+        "correct": measures.is_correct,
+        "sorted": pd.array(is_solved, "boolean") if task.is_noisy else is_solved == 1,
+        "extra_moves": extra_moves,
+    }
+    columns |= {name: np.nan for name in _HEAD_FIELDS if name != "order_null"}
+    if not np.isnan(measures.raw_order).all():
+        raw_order, (layer, head) = measures.raw_order[0], head_labels(agent)[heads[0]]
+        orientation = attention.orientation(np.nanmean(raw_order))
+        columns |= {"layer": layer, "head": head, "raw_order": raw_order, "orientation": orientation}
+        columns["order"] = raw_order if orientation > 0 else 1 - raw_order
+        columns |= zip(_CREDITS, measures.credits[int(orientation < 0), :, 0], strict=True)
+    return pd.DataFrame(columns)
 
 
-def _one_head_measures(
-    agent: Agent, starts: Starts, layer: int | None = None, head: int | None = None
-) -> tuple[tuple[int, int], Measures]:
-    """The (layer, head) with the highest `order` among those allowed, and its measures on every input."""
-    allowed = chosen_heads(agent, layer, head)
-    index = allowed[0]
-    if len(allowed) > 1:
-        index = allowed[metrics.best_head(_summed(agent, starts)[1][allowed] / len(starts.ranks))]
-    parts = zip(*_measures(agent, starts, slice(index, index + 1)), strict=True)
-    return head_labels(agent)[index], Measures(*(np.concatenate(part, axis=-1) for part in parts))
+class Measures(NamedTuple):
+    """What is measured on each input of a chunk. `credits` are those of `gap_credits`."""
+
+    actions: Int[np.ndarray, " batch"]
+    is_correct: Bool[np.ndarray, " batch"]
+    correct_share: Float[np.ndarray, " batch"]
+    raw_order: Float[np.ndarray, "head batch"]
+    credits: Float[np.ndarray, "2 4 head batch"]
 
 
-def _measures(agent: Agent, starts: Starts, heads: slice = slice(None)) -> Iterator[Measures]:
-    items = slice(len(agent.adapter.prefix), None)
-    for rows, logits, scores, pattern in read(agent, agent.adapter.tokens(starts.ranks)):
-        ranks, actions = starts.ranks[rows], logits.argmax(axis=1)
-        raw_order = metrics.order_agreement(ranks, scores[:, heads, items])
+def _measures(agent: Agent, starts: Starts, heads: list[int] | slice = slice(None)) -> Iterator[Measures]:
+    task = agent.swap_task
+    for rows, actions, scores, pattern in _choices_and_attention(agent, starts.observations):
+        correct = task.correct(starts.ranks[rows])
         yield Measures(
-            actions, raw_order, metrics.gap_credits(pattern[:, heads, items], actions, agent.task.correct(ranks))
+            actions,
+            correct[np.arange(len(actions)), actions],
+            correct.mean(axis=1),
+            attention.order_agreement(starts.observations[rows], scores[:, heads]),
+            attention.gap_credits(pattern[:, heads], actions, correct, task.swaps),
         )
 
 
-def _summed(agent: Agent, starts: Starts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every action, and the other measures summed over the inputs."""
-    parts = [(each.actions, each.raw_order.sum(-1), each.credits.sum(-1)) for each in _measures(agent, starts)]
-    actions, raw_order, credits = zip(*parts, strict=True)
-    return np.concatenate(actions), np.sum(raw_order, axis=0), np.sum(credits, axis=0)
+def _choices_and_attention(agent: Agent, seen: attention.Observations) -> Iterator[tuple[slice, Any, Any, Any]]:
+    """In chunks: the rows, the actions, and the items' attention scores and weights, for no heads without a network."""
+    if agent.has_network:
+        for rows, logits, scores, pattern in read(agent, agent.adapter.tokens(seen)):
+            yield rows, logits.argmax(axis=1), scores[..., -agent.length :], pattern[..., -agent.length :]
+    else:
+        choose = greedy(agent)
+        for rows in chunks(len(seen), agent.task.n_actions, 2**20):
+            no_heads = np.empty((len(seen[rows]), 0, agent.length))
+            yield rows, choose(seen[rows]), no_heads, no_heads
 
 
-def _head_scores(label: tuple[int, int], raw: float, credits: Float[np.ndarray, "2 4"], null: float) -> HeadScores:
-    orientation = metrics.orientation(raw)
-    oriented = dict(zip(_CREDITS, credits[int(orientation < 0)].tolist(), strict=True))
-    return HeadScores(*label, float(raw), orientation, float(max(raw, 1 - raw)), float(null), **oriented)
+def _episodes(agent: Agent, starts: Starts, actions: np.ndarray) -> Float[np.ndarray, "2 batch"]:
+    """For each start, 1 or 0 for whether it ends sorted, and its extra moves if it does. The rest is NaN."""
+    rows, states, moves = play(agent, starts, actions)
+    result, is_solved = np.full((2, len(actions)), np.nan), is_sorted(states)
+    result[0, rows] = is_solved
+    if len(solved := rows[is_solved]):
+        result[1, solved] = moves[is_solved] - agent.swap_task.distance(starts.ranks[solved])
+    return result
+
+
+def _head_scores(
+    agent: Agent,
+    given: attention.Observations | None,
+    raw_order: Float[np.ndarray, " head"],
+    credits: Float[np.ndarray, "2 4 head"],
+) -> tuple[tuple[HeadScores, ...], dict[str, Any]]:
+    """Each head's scores, and the fields of the best-ordered head with the null of a best head."""
+    if np.isnan(raw_order).all():  # there is no head, or no input shows two different items
+        return (), dict.fromkeys(_HEAD_FIELDS)
+    nulls, heads = attention.untrained_orders(agent, given), []
+    for index, (label, raw) in enumerate(zip(head_labels(agent), raw_order.tolist(), strict=True)):
+        orientation = attention.orientation(raw)
+        oriented = [None if math.isnan(each) else each for each in credits[int(orientation < 0), :, index].tolist()]
+        heads.append(HeadScores(*label, raw, orientation, max(raw, 1 - raw), float(nulls[:, index].mean()), *oriented))
+    best = dataclasses.asdict(heads[attention.best_head(raw_order)])
+    return tuple(heads), best | {"order_null": float(nulls.max(axis=1).mean())}
+
+
+def _describe(agent: Agent, starts: Starts, is_given: bool) -> str:
+    task = agent.swap_task
+    origin = "given inputs" if is_given else "inputs (all)" if starts.exhaustive else "sampled inputs"
+    origin = "seeded observations" if task.is_noisy and not is_given else origin
+    return f"{len(starts.ranks):,} {origin} of " + (f"length {task.length}" if task.is_plain else task.describe())

@@ -37,8 +37,9 @@ class Circuits:
         ov: `layer`, `head`, `part`, `source`, `output` and `logit`: what attending wholly to a source adds to a logit.
         direct: `part`, `source`, `output` and `logit`: what an output position's own token and position add to a
             logit, past all heads. Its third part, `bias`, is what the biases of the heads and the output add.
-        summary: For each head, the effective rank of each part of each table, and `adjacent_cosine`: for an agent,
-            the cosine between the position part of OV and the operator that takes p to p[a] - p[a+1].
+        summary: For each head, the effective rank of each part of each table, and two cosines. For an agent whose
+            moves are swaps, `gap_cosine` is that between the position part of OV and the operator that takes p to
+            p[i] - p[j] for each swap. `adjacent_cosine` is the same number, and NaN unless the swaps are adjacent.
     """
 
     qk: pd.DataFrame
@@ -234,14 +235,18 @@ def _centred_ov(ov: Matrix) -> Matrix:
 
 def _summary(model: AdaptedModel, queries: Sources, sources: Sources, qk: Matrix, ov: Matrix) -> dict[str, float]:
     summary = dict.fromkeys([f"{table}_{part}_rank" for table in ("qk", "ov") for part in _PARTS], 0.0)
-    summary["adjacent_cosine"] = math.nan
+    summary |= dict.fromkeys(["adjacent_cosine", "gap_cosine"], math.nan)
     for part in (part for part in _PARTS if sources.items(part).any()):
         scores, effects = qk[queries.is_item][:, sources.items(part)], _centred_ov(ov[sources.items(part)])
         scores = scores - scores.mean(axis=1, keepdims=True)
         summary[f"qk_{part}_rank"] = effective_rank(scores, noise=1e-9 * np.abs(qk).max())
         summary[f"ov_{part}_rank"] = effective_rank(effects, noise=1e-9 * np.abs(ov).max())
-        if part == "position" and isinstance(model, Agent) and summary["ov_position_rank"]:
-            operator = _centred_ov(-np.diff(np.eye(model.length), axis=1))
+        swaps = getattr(getattr(model, "task", None), "swaps", None)
+        if part == "position" and swaps is not None and summary["ov_position_rank"]:
+            positions = np.eye(len(effects))
+            operator = _centred_ov(positions[:, swaps[:, 0]] - positions[:, swaps[:, 1]])
             cosine = np.vdot(effects, operator) / np.linalg.norm(effects) / np.linalg.norm(operator)
-            summary["adjacent_cosine"] = float(cosine)
+            summary["gap_cosine"] = float(cosine)
+    is_adjacent = isinstance(model, Agent) and getattr(model.task, "moves", None) == "adjacent"
+    summary["adjacent_cosine"] = summary["gap_cosine"] if is_adjacent else math.nan
     return summary

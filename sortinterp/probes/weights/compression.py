@@ -106,7 +106,7 @@ def _compressed(agent: Any, weights: str, change: Callable[[Matrices], Matrices]
         state={},
     )
     critic = source.critic_network and source.critic_network.copy()
-    return Agent(Network(source.network.architecture, arrays), source.adapter, training, critic)
+    return Agent(Network(source.network.architecture, arrays), source.adapter, training, critic, source.task)
 
 
 _RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
