@@ -113,7 +113,7 @@ def test_chunks_change_nothing(monkeypatch):
 
     whole = tables()
     monkeypatch.setattr("sortinterp.probes.hooks.chunks", lambda *_: iter([slice(0, 2), slice(2, 5)]))
-    monkeypatch.setattr("sortinterp.probes.patching.grid._PASS_FLOATS", 5000)
+    monkeypatch.setattr("sortinterp.probes.patching.runners._PASS_FLOATS", 5000)
     for chunked, expected in zip(tables(), whole, strict=True):
         close(chunked.value, expected.value)
 

@@ -13,7 +13,7 @@ from sortinterp import checks
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import input_chunks, probed, run
 from sortinterp.probes.inputs import encoded
-from sortinterp.probes.patching.grid import Cell, PatchRunner, Run, grid
+from sortinterp.probes.patching.runners import Cell, PatchRunner, Run, grid
 from sortinterp.probes.patching.metrics import Metric, checked_metric, choice_contrast, custom_effect, named_effect
 from sortinterp.probes.tables import check_size, check_table_size, labels, optional_ints, tidy
 
