@@ -27,6 +27,7 @@ from .probes.patching.interventions import intervene as intervene
 from .probes.patching.pairs import make_pairs as make_pairs
 from .probes.patching.patch import ablate as ablate
 from .probes.patching.patch import patch as patch
+from .probes.patching.paths import patch_path as patch_path
 from .probes.weights.circuits import circuits as circuits
 from .probes.weights.compression import low_rank as low_rank
 from .probes.weights.compression import prune as prune

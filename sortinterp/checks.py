@@ -120,7 +120,7 @@ def one_of(name: str, value: Any, options: Collection[T]) -> T:
 def one_or_more(name: str, given: Any) -> list[Any]:
     """A value or a collection of values as a list."""
     is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
-    values = [given] if is_single else list(given)
+    values = [given] if is_single else limited(name, given, 10**6)
     if not values:
         raise ValueError(f"{name} is empty. Name at least one, or leave it out.")
     return values

@@ -70,3 +70,17 @@ def test_bad_arguments_are_named_and_leave_no_hook(arguments, message):
     with pytest.raises(ValueError, match=message), si.intervene(agent, **{"site": "pattern", "values": 0} | arguments):
         agent.act([1, 0, 2, 3])
     assert hook_count(agent) == 0
+
+
+def test_neurons_and_a_heads_input_are_sites():
+    model = bare()
+    expected = run_plainly(model, IDS[0])[1]
+    expected["post", 0][:, 1, [4, 2]] = torch.tensor([7.0, 8.0])
+    with si.intervene(model, site="mlp_post", positions=1, neurons=[4, 2], values=[7, 8]):
+        assert torch.equal(run_plainly(model, IDS[0])[1]["post", 0], expected["post", 0])
+    with si.intervene(model, site="k_input", heads=1, values=0):
+        cache = run_plainly(model, IDS[0])[1]
+    close(cache["k", 0][:, :, 1], model.b_K[0, 1].detach().expand(2, 5, -1))
+    close(cache["k", 0][:, :, 0], expected["k", 0][:, :, 0])
+    close(cache["q", 0], expected["q", 0])
+    assert not model.cfg.use_split_qkv_input

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sortinterp as si
-from tests.probes.zoo import ZOO
+from tests.probes.zoo import ZOO, run_plainly
 
 MODELS = {"short": si.reference_agent(2), "long": si.reference_agent(12), "bos": ZOO["bos"]()[0]}
 
@@ -31,3 +31,27 @@ def test_an_agents_pairs_keep_the_numbers_given():
 def test_a_constant_input_has_no_swap():
     with pytest.raises(ValueError, match=r"no swap changes \['a', 'a'\]"):
         si.make_pairs(MODELS["bos"], ["a", "a"], kind="swap")
+
+
+def test_default_pairs_differ_in_their_answer():
+    sorter = si.load("sorter-plain")
+    clean, corrupted = si.make_pairs(sorter)
+    assert (np.sort(clean) != np.sort(corrupted)).any(axis=1).all()
+    for program in (si.rasp.sort(), si.rasp.histogram(), si.rasp.frac_prevs(si.rasp.tokens == 1)):
+        compiled = si.rasp.compile(program, range(3), 3)
+        assert all(program(one) != program(other) for one, other in zip(*si.make_pairs(compiled), strict=True))
+    for agent in (si.reference_agent(2), si.reference_agent(3), si.load("agent-wide")):
+        clean, corrupted = si.make_pairs(agent)
+        assert (agent.task.correct(clean) != agent.task.correct(corrupted)).any(axis=1).all()
+        assert agent.length == 2 or (agent.act(clean) != agent.act(corrupted)).all()
+    model = ZOO["causal"]()[0]
+    first, second = (run_plainly(model, side)[0].argmax(-1) for side in si.make_pairs(model))
+    assert (first != second).any(dim=1).all()
+
+
+def test_a_task_with_one_answer_draws_a_warning_and_too_many_pairs_are_refused():
+    compiled = si.rasp.compile(si.rasp.sort_unique(), range(3), 3)
+    with pytest.warns(UserWarning, match="for 64 of 64 inputs"):
+        si.make_pairs(compiled)
+    with pytest.raises(ValueError, match="samples must be from 1 to"):
+        si.make_pairs(compiled, samples=10**10)

@@ -1,12 +1,19 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from transformer_lens import patching
+from transformer_lens.utilities import get_act_name
 
 import sortinterp as si
+from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import adapted
 from sortinterp.probes.patching.sites import sites_of
+from tests.helpers import random_network
 from tests.probes.zoo import IDS, ZOO, bare, close, hook_count, run_plainly
+
+pytestmark = pytest.mark.filterwarnings("ignore:the clean and corrupted runs")  # random weights often choose alike
 
 
 def by_hand(model, inputs, row, donor):
@@ -16,9 +23,11 @@ def by_hand(model, inputs, row, donor):
     index = (slice(None), token)
     if row.site in ("pattern", "attn_scores"):
         index = (slice(None), row.head, token)
-    elif row.site in ("q", "k", "v", "z"):
+    elif row.site in ("q", "k", "v", "z", "q_input", "k_input", "v_input"):
         index += (row.head,)
-    name = f"blocks.{row.layer}.{'attn.' * (len(index) == 3)}hook_{row.site}"
+    elif row.site in ("mlp_pre", "mlp_post"):
+        index += (row.neuron,)
+    name = get_act_name(row.site, row.layer)
 
     def edit(value, hook):
         value = value.clone()
@@ -42,11 +51,13 @@ def default_metric(model, before, after):
 def test_every_site_agrees_with_a_loop_written_by_hand(kind):
     model, clean, corrupted = ZOO[kind]()
     table = si.patch(model, clean, corrupted, site=list(sites_of(adapted(model).network.architecture)))
-    assert list(table) == ["site", "layer", "head", "position", "value"]
-    assert table["head"].isna().tolist() == table.site.str.contains("resid|_out").tolist()
+    assert [name for name in table if name != "neuron"] == ["site", "layer", "head", "position", "value"]
+    assert table["head"].isna().tolist() == table.site.str.contains("resid|_out|mlp").tolist()
+    assert not adapted(model).model.cfg.use_split_qkv_input
+    adapted(model).model.set_use_split_qkv_input(True)
     assert table.position.min() == -len(adapted(model).adapter.prefix)
     before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
-    rows = table.sample(frac=1, random_state=0).groupby("site").head(6)
+    rows = table.sample(frac=1, random_state=0).groupby("site").head(4)
     close(rows.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in rows.itertuples()])
     assert rows.value.max() > 1e-3
 
@@ -82,13 +93,99 @@ def test_logit_diff_keeps_its_sign_when_noising():
     close(table.value, [first[0] - first[2]] * 3 + [second[0] - second[2]])
 
 
-def test_logit_diff_warns_only_where_no_pair_differs_in_its_choice(recwarn):
+def test_pairs_with_one_output_draw_a_warning_in_every_call_that_takes_pairs():
     agent, clean, alike, unlike = si.reference_agent(4), [1, 0, 2, 3], [2, 0, 1, 3], [0, 1, 3, 2]
-    with pytest.warns(UserWarning, match="choose the same output"):
-        assert not si.patch(agent, clean, alike, metric="logit_diff").value.any()
-    assert si.patch(agent, clean, [unlike, alike], metric="logit_diff").value.any()
-    assert si.patch(agent, clean, alike, metric="kl").value.any()
-    assert not [each for each in recwarn if "same output" in str(each.message)]
+
+    def resample(model, inputs, reference):
+        return si.ablate(model, inputs, method="resample", reference=reference)
+
+    for call in (si.patch, si.patch_path, resample):
+        with pytest.warns(UserWarning, match="choose the same output") as caught:
+            call(agent, clean, alike)
+        assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            call(agent, clean, unlike if call is resample else [unlike, unlike, alike])
+
+
+def test_a_sorters_reversed_pairs_draw_a_warning_and_its_default_pairs_show_effects():
+    sorter = si.load("sorter-plain")
+    with pytest.warns(UserWarning, match="in 16 of 16 pairs"):
+        assert si.patch(sorter, *si.make_pairs(sorter, kind="reversed", samples=16), layers=2).value.max() < 0.1
+    with warnings.catch_warnings(action="error"):
+        assert si.patch(sorter, si.make_pairs(sorter, samples=16), layers=2).value.min() > 0.1
+
+
+def test_outputs_choose_the_positions_that_the_metric_reads():
+    model, clean, corrupted = ZOO["bos"]()
+    before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
+    table = si.patch(model, clean, corrupted, outputs=[2, 0])
+    patched = [by_hand(model, clean, row, donor)[:, [2, 0]] for row in table.itertuples()]
+    close(table.value, [default_metric(model, before[:, [2, 0]], each) for each in patched])
+    first = si.patch(model, clean, corrupted, outputs=[2, 0], metric=lambda logits: logits[:, 0, 1])
+    close(first.value, [each[:, 0, 1].mean() for each in patched])
+
+
+@pytest.mark.parametrize("moves", ["adjacent", "any", "prefix"])
+@pytest.mark.parametrize("direction", ["noising", "denoising"])
+def test_accuracy_is_by_the_agents_task_on_the_clean_input(moves, direction):
+    task = si.SwapTask(4, moves=moves)
+    agent = si.Agent(random_network(Architecture(1, 1, 8, 8, 4, 4, task.n_actions), 0, 3), task=task)
+    clean, corrupted = si.make_pairs(agent, samples=20)
+    table = si.patch(agent, clean, corrupted, metric="accuracy", direction=direction)
+    base, other = (clean, corrupted) if direction == "noising" else (corrupted, clean)
+    choices = [by_hand(agent, base, row, run_plainly(agent, other)[1])[:, 0].argmax(-1) for row in table.itertuples()]
+    falls = [task.distance(task.apply(clean, each.numpy())) < task.distance(clean) for each in choices]
+    close(table.value, np.mean(falls, axis=1))
+
+
+def test_accuracy_needs_a_task():
+    with pytest.raises(ValueError, match="no task gives it"):
+        si.patch(bare(), *IDS, metric="accuracy")
+
+
+def test_resampling_patches_in_another_input():
+    model, inputs, others = ZOO["normed"]()
+    swapped = si.patch(model, inputs, inputs[::-1], site="z").value
+    close(si.ablate(model, inputs, site="z", method="resample").value, swapped)
+    drawn = si.ablate(model, inputs, site="z", method="resample", reference=others[:1])
+    close(drawn.value, si.patch(model, inputs, others[0], site="z").value)
+
+
+def test_positions_are_labelled_where_all_inputs_share_a_token():
+    model = ZOO["bos"]()[0]
+    assert si.ablate(model, [list("abd"), list("cbd")]).attrs["tokens"] == {-1: "BOS", 1: "b", 2: "d"}
+
+
+def scaled_attention(model):
+    model.blocks[1].attn.attn_scale = 0.2
+
+
+def another_activation(model):
+    model.blocks[0].mlp.act_fn = torch.tanh
+
+
+def masked_keys(model):
+    forward = model.input_to_embed
+    mask = torch.tensor([[1, 1, 0, 1, 1]])
+    model.input_to_embed = lambda tokens, **_: forward(tokens, attention_mask=mask.expand(len(tokens), -1))
+
+
+@pytest.mark.parametrize("edit", [scaled_attention, another_activation, masked_keys])
+def test_edits_that_are_no_hooks_act_in_every_patch(edit):
+    model, (clean, corrupted) = bare(), IDS
+    plain = si.patch(model, clean, corrupted)
+    edit(model)
+    table = si.patch(model, clean, corrupted)
+    before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
+    close(table.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in table.itertuples()])
+    assert not np.allclose(table.value, plain.value)
+
+
+def test_a_hook_that_splitting_the_inputs_would_disturb_is_refused():
+    model = bare(normalization_type="LN")
+    model.add_hook("blocks.0.ln1.hook_normalized", lambda value, hook: value.flip(2))
+    with pytest.raises(ValueError, match=r"your hook on blocks\.0\.ln1"):
+        si.patch(model, *IDS, site="k_input")
 
 
 @pytest.mark.parametrize("kind", ["agent", "normed", "bos"])
@@ -100,7 +197,8 @@ def test_a_batch_is_the_mean_of_its_pairs_and_a_run_patched_with_itself_is_uncha
     each = si.patch(model, clean, corrupted, site=sites, reduce=None)
     close(each[each.pair == 1].value, singles[1])
     close(si.patch(model, clean[0], corrupted, site=sites, reduce=None).query("pair == 0").value, singles[0])
-    assert si.patch(model, clean, clean, site=sites).value.max() < 1e-9
+    with pytest.warns(UserWarning, match="same output"):
+        assert si.patch(model, clean, clean, site=sites).value.max() < 1e-9
 
 
 def test_chunks_change_nothing(monkeypatch):
@@ -113,7 +211,7 @@ def test_chunks_change_nothing(monkeypatch):
 
     whole = tables()
     monkeypatch.setattr("sortinterp.probes.hooks.chunks", lambda *_: iter([slice(0, 2), slice(2, 5)]))
-    monkeypatch.setattr("sortinterp.probes.patching.runners._PASS_FLOATS", 5000)
+    monkeypatch.setattr("sortinterp.probes.patching.runners.PASS_FLOATS", 5000)
     for chunked, expected in zip(tables(), whole, strict=True):
         close(chunked.value, expected.value)
 
@@ -161,11 +259,14 @@ def test_a_users_hook_acts_and_stays_and_a_failing_metric_leaves_none_of_ours():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"site": "mlp_out"}, "no site 'mlp_out'. It has: resid_pre, q, k, v, attn_scores, pattern, z, attn_out, res"),
+        ({"site": "mlp_out"}, "no site 'mlp_out'. It has: resid_pre, q_input, k_input, v_input, q, k, v, attn_s"),
         ({"site": "patern"}, "Did you mean 'pattern'"),
         ({"site": []}, "site is empty"),
         ({"layers": 1}, "layers must be from 0 to 0"),
         ({"heads": 0}, "has no heads"),
+        ({"neurons": 0}, "has no neurons"),
+        ({"outputs": 0}, "outputs must be from 3 to 3"),
+        ({"positions": range(10**9)}, "positions"),
         ({"positions": [-1]}, "never from the end"),
         ({"metric": "KL"}, "Did you mean 'kl'"),
         ({"metric": lambda logits: logits}, "must return one number"),

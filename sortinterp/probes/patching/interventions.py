@@ -10,7 +10,7 @@ import numpy as np
 
 from sortinterp import checks
 from sortinterp.probes.hooks import hooked, probed
-from sortinterp.probes.patching.sites import Site, chosen, chosen_tokens, find_site, one_or_more
+from sortinterp.probes.patching.sites import Site, chosen_tokens, chosen_units, find_site, switched_on
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def intervene(
-    model: Any, *, site: str, values: Any, layer: int = 0, positions: Any = None, heads: Any = None
+    model: Any, *, site: str, values: Any, layer: int = 0, positions: Any = None, heads: Any = None, neurons: Any = None
 ) -> Iterator[None]:
     """Replace an activation in everything that runs the model inside the block: its methods, and every probe.
 
@@ -26,8 +26,8 @@ def intervene(
 
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
-        site: `resid_pre`, `q`, `k`, `v`, `attn_scores`, `pattern`, `z`, `attn_out`, `resid_mid`, `mlp_out` or
-            `resid_post`. Scores keep their mask.
+        site: `resid_pre`, `q_input`, `k_input`, `v_input`, `q`, `k`, `v`, `attn_scores`, `pattern`, `z`, `attn_out`,
+            `resid_mid`, `mlp_pre`, `mlp_post`, `mlp_out` or `resid_post`. Scores keep their mask.
         values: What to put there, with TransformerLens's axes: a number, or an array that broadcasts to the part
             selected; a whole activation or an `ActivationCache`, from which the same part is taken; or a function
             from the selected part to its replacement.
@@ -35,6 +35,7 @@ def intervene(
         positions: One or more positions, where the first item is 0 and BOS is -1; all unless given. For `pattern`
             and `attn_scores` they are destination rows.
         heads: One or more heads, at a site that has them; all unless given.
+        neurons: One or more neurons, at `mlp_pre` or `mlp_post`; all unless given.
 
     Example:
         >>> agent = si.reference_agent(length=4)
@@ -48,20 +49,18 @@ def intervene(
     architecture, adapter = subject.network.architecture, subject.adapter
     place = find_site(architecture, site)
     name = place.hook_name(checks.whole("layer", layer, 0, architecture.n_layers - 1))
-    if heads is not None and place.head_axis is None:
-        raise ValueError(f"the site {site!r} has no heads. Leave heads out, or use q, k, v, z or pattern.")
-    head_numbers = chosen("heads", heads, place.n_heads(architecture))
-    positions = None if positions is None else one_or_more("positions", positions)
+    (units,) = chosen_units(architecture, [place], heads, neurons)
+    positions = None if positions is None else checks.one_or_more("positions", positions)
     chosen_tokens(adapter, positions, len(adapter.prefix) + adapter.max_length)
     source = values if callable(values) else _as_tensor(_from_cache(values, name))
 
     def edit(activation: torch.Tensor) -> torch.Tensor:
         selection = {place.position_axis: chosen_tokens(adapter, positions, activation.shape[place.position_axis])}
-        if place.head_axis is not None:
-            selection[place.head_axis] = head_numbers
+        if place.head_axis or place.has_neurons:
+            selection[place.head_axis or 2] = units
         return _replaced(place, activation, selection, source)
 
-    with hooked(subject, {name: edit}):
+    with switched_on(subject, [name]), hooked(subject, {name: edit}):
         yield
 
 
@@ -76,6 +75,8 @@ def _from_cache(values: Any, name: str) -> Any:
 def _as_tensor(values: Any) -> torch.Tensor:
     import torch
 
+    if isinstance(values, range):
+        values = checks.limited("values", values, 10**6)
     try:
         tensor = values if torch.is_tensor(values) else torch.from_numpy(np.array(values, dtype=float, order="C"))
     except (TypeError, ValueError):
@@ -89,9 +90,8 @@ def _replaced(site: Site, activation: torch.Tensor, selection: dict[int, list[in
     """A copy of `activation` in which the indices that `selection` lists for some axes hold values from `source`."""
     import torch
 
-    grids = np.ix_(*(selection.get(axis, range(size)) for axis, size in enumerate(activation.shape)))
-    # The batch and feature axes are never selected from, and slices are faster than indices.
-    index: Any = (slice(None), *(torch.as_tensor(grid[0, ..., 0], device=activation.device) for grid in grids[1:-1]))
+    grids = np.ix_(*(selection[axis] for axis in sorted(selection)))  # those axes follow the batch's directly
+    index: Any = (slice(None), *(torch.as_tensor(grid, device=activation.device) for grid in grids))
     part = activation[index]
     values = (_as_tensor(source(part)) if callable(source) else source).to(activation)
     if site.name != "attn_scores" and values.isinf().any():
@@ -112,7 +112,8 @@ def _fitted(values: torch.Tensor, shape: torch.Size, site: Site) -> torch.Tensor
     try:
         return values.broadcast_to(shape)
     except RuntimeError:
-        axes = {None: "position, d_model", 1: "head, destination, source", 2: "position, head, d_head"}[site.head_axis]
+        last = "neuron" if site.has_neurons else "d_head" if site.point.startswith("attn.") else "d_model"
+        axes = {None: f"position, {last}", 1: "head, destination, source", 2: f"position, head, {last}"}[site.head_axis]
         raise ValueError(
             f"values has shape {tuple(values.shape)}, which does not fit the selected part of {site.name}: "
             f"{tuple(shape)}, as (batch, {axes}). Large batches run in chunks, so values with a batch axis suit "

@@ -2,75 +2,148 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from sortinterp import checks
-from sortinterp.models.adapter import Adapter
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.patching.pairs import correct_outputs, same_outputs
+from sortinterp.probes.patching.sites import chosen
+from sortinterp.probes.tables import check_size
 
 if TYPE_CHECKING:
     import torch
 
-Metric = str | Callable[["torch.Tensor"], Any]
+MetricArgument = str | Callable[["torch.Tensor"], Any] | None
 
 
-def checked_metric(adapter: Adapter, metric: Metric | None) -> Metric:
-    """`metric`, or the default for the model's kind of output."""
-    numerical = adapter.output_values is None
-    if metric is None or callable(metric):
-        return metric or ("squared_error" if numerical else "kl")
-    name = checks.one_of("metric", metric, ["kl", "logit_diff", "squared_error"])
-    if numerical and name != "squared_error":
-        raise ValueError(f"{name} needs a choice among outputs, but this model outputs a number. Use 'squared_error'.")
-    return name
+class Baseline(NamedTuple):
+    """What a metric holds patched logits against, at the outputs that it reads.
+
+    Attributes:
+        logits: Those of the unpatched run.
+        weights: For `logit_diff`, +1 and -1 at the two choices. For `accuracy`, 1 at each right one.
+    """
+
+    logits: Float[torch.Tensor, "pair output column"]
+    weights: Float[torch.Tensor, "pair output column"] | None
 
 
-def named_effect(
-    metric: str,
-    patched: Float[torch.Tensor, "patch pair output column"],
-    unpatched: Float[torch.Tensor, "pair output column"],
-    contrast: Float[torch.Tensor, "pair output column"],
-    temperature: float,
-) -> Float[np.ndarray, "patch pair"]:
-    """A built-in metric, averaged over output positions. `contrast` weighs the columns for `logit_diff`."""
-    after, before = patched.cpu().double(), unpatched.cpu().double()
-    if metric == "kl":
-        log_after, log_before = (after / temperature).log_softmax(-1), (before / temperature).log_softmax(-1)
-        terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
-        return terms.sum(-1).clamp(min=0).mean(-1).numpy()
-    if metric == "logit_diff":
-        weights = contrast.cpu()
-        return (after * weights).where(weights != 0, 0).sum(-1).mean(-1).numpy()
-    return (after - before).square().mean((-1, -2)).numpy()
+class Metric:
+    """A built-in metric or the user's function, and the output positions that it reads.
+
+    Its methods take a model's output logits, `[..., output position, column]`, and select those positions.
+    """
+
+    def __init__(self, model: AdaptedModel, metric: MetricArgument, outputs: Any, n_tokens: int) -> None:
+        self._model, adapter = model, model.adapter
+        self.function = metric if callable(metric) else None
+        numerical = adapter.output_values is None
+        if callable(metric):
+            self.name = getattr(metric, "__name__", "metric")
+        elif metric is None:
+            self.name = "squared_error" if numerical else "kl"
+        else:
+            self.name = checks.one_of("metric", metric, ["kl", "logit_diff", "accuracy", "squared_error"])
+            if numerical and metric != "squared_error":
+                raise ValueError(
+                    f"{metric} needs a choice among outputs, but this model outputs a number. Use 'squared_error'."
+                )
+        self._kind = None if self.function else self.name
+        positions = adapter.positions(n_tokens)[adapter.output_slice(n_tokens)].tolist()
+        try:
+            self.outputs = [each - positions[0] for each in chosen("outputs", outputs, len(positions), positions[0])]
+        except ValueError as error:
+            raise ValueError(f"{error} Those are the positions at which this model gives its answer.") from None
+        self._index: Any = slice(None) if outputs is None else self.outputs
+
+    def same_outputs(self, first: torch.Tensor, second: torch.Tensor) -> Bool[np.ndarray, " pair"]:
+        """Whether two runs give the same output at every position that is read."""
+        first_read, second_read = (each[:, self._index].cpu().double().numpy() for each in (first, second))
+        return same_outputs(self._model.adapter, first_read, second_read)
+
+    def baseline(
+        self,
+        unpatched: Float[torch.Tensor, "pair output column"],
+        clean_tokens: Int[np.ndarray, "pair position"],
+        clean: Float[torch.Tensor, "pair output column"],
+        corrupted: Float[torch.Tensor, "pair output column"] | None = None,
+    ) -> Baseline:
+        """The baseline of some pairs. Without a corrupted run, the rival of the clean choice is its runner-up."""
+        import torch
+
+        weights = None
+        if self._kind == "logit_diff":
+            choice, zeros = clean.argmax(-1, keepdim=True), torch.zeros_like(clean)
+            rival = (clean.scatter(-1, choice, -np.inf) if corrupted is None else corrupted).argmax(-1, keepdim=True)
+            weights = zeros.scatter(-1, choice, 1) - zeros.scatter(-1, rival, 1)
+        elif self._kind == "accuracy" and self._model.kind == "compiled":
+            weights = torch.zeros_like(clean).scatter(-1, clean.argmax(-1, keepdim=True), 1)
+        elif self._kind == "accuracy":
+            if (correct := correct_outputs(self._model, clean_tokens)) is None:
+                raise ValueError(
+                    "accuracy needs the right answer to each clean input, and no task gives it here. Declare one with "
+                    "Sorter.from_model(model, task=...) or Agent.from_model, or use metric='kl' or 'logit_diff'."
+                )
+            weights = torch.from_numpy(correct)
+        weights = None if weights is None else weights[:, self._index].cpu().double()
+        return Baseline(unpatched[:, self._index].cpu().double(), weights)
+
+    def values(
+        self, patched: Float[torch.Tensor, "patch pair output column"], baseline: Baseline
+    ) -> Float[torch.Tensor, "patch pair"]:
+        """A built-in metric, averaged over the output positions that it reads."""
+        after, (before, weights) = patched[:, :, self._index].cpu().double(), baseline
+        if self._kind == "kl":
+            temperature = self._model.adapter.temperature
+            log_after, log_before = (after / temperature).log_softmax(-1), (before / temperature).log_softmax(-1)
+            terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
+            return terms.sum(-1).clamp(min=0).mean(-1)
+        if weights is None:
+            return (after - before).square().mean((-1, -2))
+        if self._kind == "accuracy":
+            if after.isnan().any():
+                raise ValueError("a patched run's output holds NaN. Check the model's hooks and its weights.")
+            return weights.expand_as(after).gather(-1, after.argmax(-1, keepdim=True)).mean((-1, -2))
+        return (after * weights).where(weights != 0, 0).sum(-1).mean(-1)
+
+    def apply_function(self, logits: Float[torch.Tensor, "pair output column"]) -> Any:
+        """What the user's function returns for one patch."""
+        assert self.function is not None
+        return self.function(logits[:, self._index])
+
+    def over_chunks(
+        self, parts: Iterable[tuple[Baseline, Iterable[torch.Tensor]]], shape: tuple[int, int], each: bool = False
+    ) -> Float[np.ndarray, "patch pair"]:
+        """The metric for `shape` patches and pairs. Each part has some of the pairs, and all patches in groups.
+
+        Unless a value is needed for `each` pair, the user's function may return one for all of them.
+        """
+        import torch
+
+        if self.function is None:
+            return np.hstack([np.vstack([self.values(one, base).numpy() for one in groups]) for base, groups in parts])
+        kept = []  # the function may index by row, so it must see all the rows at once
+        for base, groups in parts:
+            size = shape[0] * shape[1] * base.logits[0].numel() * 4
+            check_size("the logits for your metric", size, "Pass fewer inputs, or use a built-in metric.")
+            kept.append(torch.cat(list(groups)))
+        results = (self.apply_function(torch.cat(logits)) for logits in zip(*kept, strict=True))
+        return np.array([checked_result(result, shape[1], each) for result in results])
 
 
-def choice_contrast(
-    clean: Float[torch.Tensor, "pair output column"], corrupted: Float[torch.Tensor, "pair output column"] | None
-) -> Float[torch.Tensor, "pair output column"]:
-    """+1 at the clean run's choice, and -1 at the corrupted run's; without such a run, at the runner-up."""
-    choice = clean.argmax(-1, keepdim=True)
-    rival = (clean.scatter(-1, choice, -np.inf) if corrupted is None else corrupted).argmax(-1, keepdim=True)
-    zeros = clean.new_zeros(clean.shape)
-    return zeros.scatter(-1, choice, 1) - zeros.scatter(-1, rival, 1)
-
-
-def custom_effect(
-    metric: Callable[[torch.Tensor], Any], logits: Float[torch.Tensor, "pair output column"], each: bool
-) -> Float[np.ndarray, " pair"]:
-    """A user's metric for one patch. Unless a value is needed for `each` pair, one for all of them will do."""
-    import torch
-
-    result = metric(logits)
-    plain = result.detach().cpu().double().numpy() if torch.is_tensor(result) else np.asarray(result)
+def checked_result(result: Any, count: int, each: bool) -> Float[np.ndarray, " pair"]:
+    """What a user's metric returned for `count` pairs, as a number for each."""
+    plain = result.detach().cpu().double().numpy() if hasattr(result, "detach") else np.asarray(result)
     if plain.dtype.kind not in "biuf":
         raise ValueError(f"the metric must return numbers, but returned {result!r}.")
-    if plain.size != len(logits) and (each or plain.size != 1):
+    if plain.size != count and (each or plain.size != 1):
         wanted = "" if each else "one number, or "
         raise ValueError(
-            f"the metric must return {wanted}a number for each of the {len(logits):,} rows of its logits, but "
+            f"the metric must return {wanted}a number for each of the {count:,} rows of its logits, but "
             f"returned shape {plain.shape}. Its logits are (row, output position, column)."
         )
-    return np.broadcast_to(plain.ravel().astype(float), len(logits))
+    return np.broadcast_to(plain.ravel().astype(float), count)

@@ -1,16 +1,25 @@
-"""Making pairs of a clean and a corrupted input, for patching."""
+"""Pairs of a clean and a corrupted input: making them, reading them, and warning where they cannot show anything."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
-from sortinterp.models.protocol import adapted
+from sortinterp.models.agent import Agent
+from sortinterp.models.protocol import AdaptedModel, adapted
 from sortinterp.probes.inputs import random_indices, vocab_indices
 from sortinterp.probes.tables import labels
 from sortinterp.tasks.inputs import as_batch
+from sortinterp.tasks.swap import SwapTask
+
+MAX_PAIRS = 10**6
+_DRAWS = 64  # for each input, in search of one with another answer
+_ALIKE_SHARE = 0.75  # of pairs with one output, above which a warning is given
+
+Indices = Int[np.ndarray, "pair length"]
+Tokens = Int[np.ndarray, "pair position"]
 
 
 class Pairs(NamedTuple):
@@ -20,14 +29,15 @@ class Pairs(NamedTuple):
     corrupted: Shaped[np.ndarray, "pair length"]
 
 
-def make_pairs(model: Any, inputs: Any = None, *, kind: str = "reversed", samples: int = 64, seed: int = 0) -> Pairs:
-    """Pair clean inputs with corrupted ones that the model can read.
+def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples: int = 64, seed: int = 0) -> Pairs:
+    """Pair clean inputs with corrupted ones that the model can read; by default, ones that have another answer.
 
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
         inputs: The clean inputs, one sequence or a batch; random ones unless given.
-        kind: `"reversed"`; `"swap"`, which exchanges two unequal neighbours at random; or `"random"`, another input
-            altogether, which for an agent is another order of the same numbers.
+        kind: `"answer"` draws an input whose answer differs; for an agent, it is the reversed input where that will
+            do. `"reversed"`, `"swap"` (two unequal neighbours at random) and `"random"` (any other input) do not look
+            at the answer, and the first two never change that of a sorter. An agent's pairs hold the same numbers.
         samples: How many clean inputs to draw, if none are given.
         seed: The seed of the draws.
 
@@ -35,27 +45,30 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "reversed", sample
         >>> agent = si.reference_agent(length=3)
         >>> si.make_pairs(agent, [20, 10, 30]).corrupted.tolist()
         [[30, 10, 20]]
-        >>> len(si.patch(agent, *si.make_pairs(agent, kind="swap")))
+        >>> len(si.patch(agent, *si.make_pairs(agent)))
         3
     """
-    adapter, generator = adapted(model).adapter, np.random.default_rng(checks.seed(seed))
-    kind, samples = checks.one_of("kind", kind, ["reversed", "swap", "random"]), checks.whole("samples", samples, 1)
+    subject, generator = adapted(model), np.random.default_rng(checks.seed(seed))
+    adapter, kind = subject.adapter, checks.one_of("kind", kind, ["answer", "reversed", "swap", "random"])
+    samples = checks.whole("samples", samples, 1, MAX_PAIRS)
     if inputs is None:
         inputs = labels(adapter.vocab)[_drawn(adapter, generator, samples, varied=kind == "swap")]
     clean = as_batch(inputs).values
     indices = vocab_indices(adapter, adapter.encode(clean))
     if kind == "reversed":
-        corrupted = clean[:, ::-1]
-    elif kind == "swap":
-        corrupted = _one_swap_away(clean, indices, generator)
-    elif adapter.ranked:
-        corrupted = np.take_along_axis(np.sort(clean), other_inputs(adapter, indices, generator), axis=1)
+        return Pairs(clean.copy(), clean[:, ::-1].copy())
+    if kind == "swap":
+        return Pairs(clean.copy(), _one_swap_away(clean, indices, generator))
+    if kind == "random":
+        others = other_inputs(adapter, indices, generator)
     else:
-        corrupted = labels(adapter.vocab)[other_inputs(adapter, indices, generator)]
-    return Pairs(clean.copy(), corrupted.copy())
+        others = _with_other_answers(subject, indices, generator)
+    if adapter.ranked and _are_permutations(indices) and _are_permutations(others):
+        return Pairs(clean.copy(), np.take_along_axis(np.sort(clean), others, axis=1))
+    return Pairs(clean.copy(), labels(adapter.vocab)[others])
 
 
-def _drawn(adapter: Adapter, generator: np.random.Generator, count: int, varied: bool) -> Int[np.ndarray, "n length"]:
+def _drawn(adapter: Adapter, generator: np.random.Generator, count: int, varied: bool) -> Indices:
     """Random inputs; if `varied`, none with all its items equal, where the model allows that."""
     indices = random_indices(adapter, generator, count)
     if varied and min(len(adapter.vocab), indices.shape[1]) > 1:
@@ -65,7 +78,7 @@ def _drawn(adapter: Adapter, generator: np.random.Generator, count: int, varied:
 
 
 def _one_swap_away(
-    values: Shaped[np.ndarray, "pair length"], indices: Int[np.ndarray, "pair length"], generator: np.random.Generator
+    values: Shaped[np.ndarray, "pair length"], indices: Indices, generator: np.random.Generator
 ) -> Shaped[np.ndarray, "pair length"]:
     unequal = indices[:, 1:] != indices[:, :-1]
     if not (possible := unequal.any(axis=1)).all():
@@ -75,9 +88,7 @@ def _one_swap_away(
     return np.take_along_axis(values, places + (places == left) - (places == left + 1), axis=1)
 
 
-def other_inputs(
-    adapter: Adapter, indices: Int[np.ndarray, "pair length"], generator: np.random.Generator
-) -> Int[np.ndarray, "pair length"]:
+def other_inputs(adapter: Adapter, indices: Indices, generator: np.random.Generator) -> Indices:
     """For each input, a random one that differs from it, as indices into the vocabulary."""
     if len(adapter.vocab) == 1 or (adapter.ranked and adapter.max_length == 2):
         return indices[:, ::-1]  # there is nothing to choose from
@@ -85,3 +96,108 @@ def other_inputs(
     while (same := (others == indices).all(axis=1)).any():
         others[same] = random_indices(adapter, generator, int(same.sum()), indices.shape[1])
     return others
+
+
+def _with_other_answers(model: AdaptedModel, indices: Indices, generator: np.random.Generator) -> Indices:
+    """For each input, one with another right answer, and where a task leaves a choice or none is known, output."""
+    adapter = model.adapter
+    others = indices[:, ::-1].copy() if adapter.ranked else other_inputs(adapter, indices, generator)
+    grades = _difference(model, indices, others)
+    for _ in range(_DRAWS):
+        if not len(rows := np.flatnonzero(grades < 3)):
+            break
+        drawn = other_inputs(adapter, indices[rows], generator)
+        better = (new := _difference(model, indices[rows], drawn)) > grades[rows]
+        others[rows[better]], grades[rows[better]] = drawn[better], new[better]
+    if alike := int((grades < 2).sum()):
+        checks.warn(
+            f"for {alike:,} of {len(indices):,} inputs, {_DRAWS} random draws found none with another answer, so "
+            "those pairs can show nothing. Write pairs that differ, or check that the task has more than one answer."
+        )
+    return others
+
+
+def _difference(model: AdaptedModel, first: Indices, second: Indices) -> Int[np.ndarray, " pair"]:
+    """How far each pair differs: 2 for the right answer, and 1 for the output. Either stands in for the other."""
+    adapter = model.adapter
+    both = np.split(tokens := adapter.tokens(np.vstack([first, second])), 2)
+    answers = _other_answers(model, *both)
+    if answers is not None and not isinstance(model, Agent):
+        return 3 * answers
+    if isinstance(model, Agent):
+        logits = model.policy()(np.vstack([first, second]))[:, None]
+    else:
+        logits = model.output_logits(tokens)
+    outputs = ~same_outputs(adapter, *np.split(logits, 2))
+    return 2 * (outputs if answers is None else answers) + outputs
+
+
+def _other_answers(model: AdaptedModel, first: Tokens, second: Tokens) -> Bool[np.ndarray, " pair"] | None:
+    """Whether the task's answers differ within each pair; None where no task gives them."""
+    one, other = (_answers(model, tokens) for tokens in (first, second))
+    return None if one is None or other is None else np.asarray((one != other).any(axis=1))
+
+
+def _are_permutations(indices: Indices) -> bool:
+    return bool((np.sort(indices) == np.arange(indices.shape[1])).all())
+
+
+def _answers(model: AdaptedModel, tokens: Tokens) -> Shaped[np.ndarray, "batch answer"] | None:
+    """For an agent, which moves are right; for a sorter, the right column at each output. None if no task says."""
+    indices = vocab_indices(model.adapter, tokens)
+    if isinstance(model, Agent):  # an observation with noise in it does not say which moves are right
+        return model.task.correct(indices) if isinstance(model.task, SwapTask) and _are_permutations(indices) else None
+    return np.sort(indices) if model.kind == "sorter" else None
+
+
+def correct_outputs(model: AdaptedModel, tokens: Tokens) -> Bool[np.ndarray, "batch output column"] | None:
+    """Which outputs are right by the model's task; None where it has none, or that does not say."""
+    if (answers := _answers(model, tokens)) is None:
+        return None
+    return answers[:, None] if isinstance(model, Agent) else answers[..., None] == np.arange(len(model.adapter.columns))
+
+
+def same_outputs(
+    adapter: Adapter, first: Float[np.ndarray, "pair output column"], second: Float[np.ndarray, "pair output column"]
+) -> Bool[np.ndarray, " pair"]:
+    """Whether two runs make the same choices, or give the same numbers."""
+    if adapter.output_values is None:
+        return np.asarray(np.isclose(first, second, rtol=1e-5, atol=1e-6).all(axis=(1, 2)))
+    return np.asarray((first.argmax(axis=-1) == second.argmax(axis=-1)).all(axis=1))
+
+
+def paired_tokens(model: AdaptedModel, clean: Any, corrupted: Any) -> tuple[Tokens, Tokens]:
+    """The token ids of both sides, row by row. Whatever is left out, `make_pairs` draws."""
+    if clean is None and corrupted is not None:
+        raise ValueError("corrupted is given without clean. Pass both, or leave both out to have them drawn.")
+    if isinstance(clean, Pairs) and corrupted is None:
+        clean, corrupted = clean
+    elif corrupted is None:
+        clean, corrupted = make_pairs(model, clean)
+    first, second = model.adapter.encode(clean), model.adapter.encode(corrupted)
+    check_lengths("clean and corrupted", model.adapter, first, second)
+    if len(first) != len(second) and 1 not in (len(first), len(second)):
+        raise ValueError(
+            f"there are {len(first):,} clean inputs and {len(second):,} corrupted ones. "
+            "Pass as many of each, or a single one on either side."
+        )
+    first, second = np.broadcast_arrays(first, second)
+    return first, second
+
+
+def check_lengths(what: str, adapter: Adapter, first: Tokens, second: Tokens) -> None:
+    """Refuse two batches whose positions do not match."""
+    if difference := abs(vocab_indices(adapter, first[:1]).size - vocab_indices(adapter, second[:1]).size):
+        raise ValueError(f"{what} must have one length, so that positions match, but differ by {difference}.")
+
+
+def warn_if_alike(model: AdaptedModel, clean: Tokens, corrupted: Tokens, same: Bool[np.ndarray, " pair"]) -> None:
+    """Warn if most pairs give the `same` output. A sorter's errors are no difference, so its answer counts too."""
+    if not isinstance(model, Agent) and (differ := _other_answers(model, clean, corrupted)) is not None:
+        same = same | ~differ
+    if same.mean() > _ALIKE_SHARE:
+        checks.warn(
+            f"the clean and corrupted runs choose the same output, or should, in {same.sum():,} of {len(same):,} "
+            "pairs. A small effect then does not show that an activation is unused, and logit_diff is 0 for such a "
+            "pair. Pass inputs whose answers differ, as sortinterp.make_pairs(model) draws them."
+        )

@@ -1,63 +1,76 @@
-"""Activation patching and ablation, by layer, head and position."""
+"""Activation patching and ablation, by layer, head or neuron, and position."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from sortinterp import checks
+from sortinterp.models.changes import first_hook
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import input_chunks, probed, run
-from sortinterp.probes.inputs import encoded
-from sortinterp.probes.patching.runners import Cell, PatchRunner, Run, grid
-from sortinterp.probes.patching.metrics import Metric, checked_metric, choice_contrast, custom_effect, named_effect
-from sortinterp.probes.tables import check_size, check_table_size, labels, optional_ints, tidy
+from sortinterp.probes.inputs import encoded, vocab_indices
+from sortinterp.probes.patching.metrics import Baseline, Metric, MetricArgument
+from sortinterp.probes.patching.pairs import check_lengths, paired_tokens, warn_if_alike
+from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, StackedRunner, Tokens, agree
+from sortinterp.probes.patching.sites import chosen, chosen_tokens, chosen_units, find_site, switched_on
+from sortinterp.probes.tables import check_table_size, labels, optional_ints, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
 
-Tokens = Int[np.ndarray, "batch position"]
-Prepare = Callable[[PatchRunner, slice], tuple[Run, dict[str, "torch.Tensor"], "torch.Tensor"]]
-"""For some rows of the inputs: the unpatched run, the activations to patch in, and the contrast for `logit_diff`."""
+Prepare = Callable[[PlainRunner, slice], tuple[Run, Activations, Baseline]]
+"""For some rows of the inputs: the unpatched run, the activations to patch in, and the metric's baseline."""
+
+_TRIAL_ROWS = 16
+_TOLERANCE = 1e-4  # of the largest logit: a faster runner that is further than this from the model is not used
+_FEWER = "Pass fewer inputs, sites, layers, neurons or positions."
 
 
 def patch(
     model: Any,
-    clean: Any,
-    corrupted: Any,
+    clean: Any = None,
+    corrupted: Any = None,
     *,
     site: str | Sequence[str] = "resid_pre",
-    metric: Metric | None = None,
+    metric: MetricArgument = None,
     direction: str = "noising",
     layers: Any = None,
     heads: Any = None,
+    neurons: Any = None,
     positions: Any = None,
+    outputs: Any = None,
     reduce: str | None = "mean",
 ) -> pd.DataFrame:
     """Put one activation of one run into another, for each layer, head and position in turn, and measure the effect.
 
+    It warns if most pairs give the same output, since every effect is then small whatever the model uses.
+
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
-        clean: One sequence or a batch.
-        corrupted: As many sequences, of the same length. A single one on either side is paired with all of the other.
+        clean: One sequence or a batch; those of `make_pairs` unless given.
+        corrupted: As many sequences, of the same length; drawn by `make_pairs` unless given. A single one on either
+            side is paired with all of the other.
         site: One or more of the sites of `intervene`. For `pattern`, a position is a destination row.
         metric: `"kl"` (the default) is KL(unpatched || patched). `"logit_diff"` is the patched logit of the clean
-            run's choice minus that of the corrupted run's choice. `"squared_error"` (the default for numerical
-            outputs) is the mean squared change of the output. Each is averaged over output positions. A function gets
-            one patch's output logits, `[pair, output position, column]`, and returns a number, or one for each pair.
+            run's choice minus that of the corrupted run's choice. `"accuracy"` is the share of patched choices that
+            are right for the clean input. `"squared_error"` (the default for numerical outputs) is the mean squared
+            change of the output. Each is averaged over output positions. A function gets one patch's output logits,
+            `[pair, output position, column]`, and returns a number, or one for each pair.
         direction: `"noising"` runs `clean` and patches `corrupted` in; `"denoising"` is the reverse.
         layers: The layers to patch; all unless given.
         heads: The heads to patch, at sites that have heads; all unless given.
+        neurons: The neurons to patch, at `mlp_pre` and `mlp_post`; all unless given.
         positions: The positions to patch, where the first item is 0 and BOS is -1; all unless given.
+        outputs: The positions whose outputs the metric reads; all that are outputs unless given.
         reduce: `"mean"` averages over pairs; None keeps each, in a column `pair`.
 
     Returns:
-        `site`, `layer`, `head` (null where the site has none), `position` and `value`.
+        `site`, `layer`, `head` (null where the site has none), `neuron` (only if a site has them), `position` and
+        `value`. `attrs["tokens"]` labels each position at which all the clean inputs hold the same token.
 
     Example:
         >>> table = si.patch(si.reference_agent(length=4), clean=[2, 1, 3, 4], corrupted=[1, 2, 4, 3], site="pattern")
@@ -66,24 +79,19 @@ def patch(
     """
     subject = probed(model)
     noising = checks.one_of("direction", direction, ["noising", "denoising"]) == "noising"
-    both = _paired(subject.adapter.encode(clean), subject.adapter.encode(corrupted))
-    tokens, others = both if noising else both[::-1]
-    cells = grid(subject, tokens.shape[1], site, layers, heads, positions)
-    choices_differ = []
+    first, second = paired_tokens(subject, clean, corrupted)
+    cells = _grid(subject, first.shape, site, layers, heads, neurons, positions)
+    measure, same = Metric(subject, metric, outputs, first.shape[1]), np.zeros(len(first), bool)
 
-    def prepare(runner: PatchRunner, rows: slice) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
-        own, donor = runner.unpatched(tokens[rows], others[rows])
-        contrast = choice_contrast(own.logits, donor.logits)
-        choices_differ.append(bool(contrast.any()))
-        return own, donor.activations, contrast * (1 if noising else -1)
+    def prepare(runner: PlainRunner, rows: slice) -> tuple[Run, Activations, Baseline]:
+        runs = runner.unpatched(first[rows], second[rows])
+        same[rows] = measure.same_outputs(runs[0].logits, runs[1].logits)
+        own, donor = runs if noising else runs[::-1]
+        return own, donor.activations, measure.baseline(own.logits, first[rows], runs[0].logits, runs[1].logits)
 
-    table = _effects(subject, tokens, cells, prepare, metric, reduce, row_name="pair")
-    if metric == "logit_diff" and not any(choices_differ):
-        warnings.warn(
-            "the clean and corrupted runs choose the same output, so logit_diff is 0 for every patch. "
-            "Pass inputs on which the choices differ, or use metric='kl'.",
-            stacklevel=2,
-        )
+    table = _effects(subject, first if noising else second, cells, prepare, measure, reduce, "pair")
+    table.attrs["tokens"] = _shared_tokens(subject, first)
+    warn_if_alike(subject, first, second, same)
     return table
 
 
@@ -94,13 +102,16 @@ def ablate(
     site: str | Sequence[str] = "resid_pre",
     method: str = "zero",
     reference: Any = None,
-    metric: Metric | None = None,
+    metric: MetricArgument = None,
     layers: Any = None,
     heads: Any = None,
+    neurons: Any = None,
     positions: Any = None,
+    outputs: Any = None,
     reduce: str | None = "mean",
+    seed: int = 0,
 ) -> pd.DataFrame:
-    """Replace one activation by zero or by its mean, for each layer, head and position in turn.
+    """Replace one activation by zero, its mean or another input's, for each layer, head and position in turn.
 
     The other arguments and the result are those of `patch`, except that `logit_diff` sets the unablated choice against
     its runner-up, and that `reduce=None` adds the column `input`.
@@ -108,61 +119,109 @@ def ablate(
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
         inputs: One sequence or a batch; the model's standard inputs unless given.
-        method: `"zero"`, or `"mean"` for the activation's mean at that position over `reference`.
-        reference: The inputs to take the mean over. The default is `inputs`; or, if that is a single sequence, whose
-            own mean would change nothing, the model's standard inputs.
+        method: `"zero"`; `"mean"`, for the activation's mean at that position over `reference`; or `"resample"`, for
+            its value on another input, which is drawn from `reference` once for each of `inputs`.
+        reference: The inputs to average or to draw from. The default is `inputs`; or, if that is a single sequence,
+            whose own activations would change nothing, the model's standard inputs.
+        seed: The seed of the draws for `"resample"`.
 
     Example:
         >>> table = si.ablate(si.reference_agent(length=4), site="z", method="mean")
         >>> (table.value > 1e-6).tolist()
         [False, False, False, True]
     """
-    subject = probed(model)
-    adapter = subject.adapter
-    tokens = encoded(adapter, inputs)
-    cells = grid(subject, tokens.shape[1], site, layers, heads, positions)
-    names = {cell.hook_name for cell in cells}
-    if checks.one_of("method", method, ["zero", "mean"]) == "zero":
-        if reference is not None:
-            raise ValueError("reference is only for method='mean'. Pass that too, or leave reference out.")
-        first = run(subject, tokens[next(input_chunks(subject, tokens))], names)[1]
-        fill = {name: activation.new_zeros((1, *activation.shape[1:])) for name, activation in first.items()}
-    elif reference is None and (tokens != tokens[0]).any():
-        fill = _means(subject, tokens, names)
-    else:
-        averaged = encoded(adapter, reference, length=tokens.shape[1] - len(adapter.prefix))
-        _check_lengths("inputs and reference", tokens, averaged)
-        fill = _means(subject, averaged, names)
+    subject, generator = probed(model), np.random.default_rng(checks.seed(seed))
+    method, tokens = checks.one_of("method", method, ["zero", "mean", "resample"]), encoded(subject.adapter, inputs)
+    cells = _grid(subject, tokens.shape, site, layers, heads, neurons, positions)
+    measure = Metric(subject, metric, outputs, tokens.shape[1])
+    if method == "zero" and reference is not None:
+        raise ValueError("reference is only for method='mean' or 'resample'. Pass one of those, or leave it out.")
+    pool = tokens if method == "zero" else _reference_tokens(subject, tokens, reference)
+    drawn = _resampled(tokens, pool, generator) if method == "resample" else None
+    means = _means(subject, pool, {cell.hook_name for cell in cells}) if method == "mean" else None
+    same = np.zeros(len(tokens), bool)
 
-    def prepare(runner: PatchRunner, rows: slice) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
-        (own,) = runner.unpatched(tokens[rows])
-        return own, fill, choice_contrast(own.logits, None)
+    def prepare(runner: PlainRunner, rows: slice) -> tuple[Run, Activations, Baseline]:
+        if drawn is None:
+            (own,) = runner.unpatched(tokens[rows])
+            fill = means or {name: each.new_zeros((1, *each.shape[1:])) for name, each in own.activations.items()}
+        else:
+            own, (logits, fill) = runner.unpatched(tokens[rows], drawn[rows])
+            same[rows] = measure.same_outputs(own.logits, logits)
+        return own, fill, measure.baseline(own.logits, tokens[rows], own.logits)
 
-    return _effects(subject, tokens, cells, prepare, metric, reduce, row_name="input")
-
-
-def _check_lengths(what: str, first: Tokens, second: Tokens) -> None:
-    if difference := abs(first.shape[1] - second.shape[1]):
-        raise ValueError(f"{what} must have one length, so that positions match, but differ by {difference}.")
+    table = _effects(subject, tokens, cells, prepare, measure, reduce, "input")
+    table.attrs["tokens"] = _shared_tokens(subject, tokens)
+    if drawn is not None:
+        warn_if_alike(subject, tokens, drawn, same)
+    return table
 
 
-def _paired(clean: Tokens, corrupted: Tokens) -> tuple[Tokens, ...]:
-    _check_lengths("clean and corrupted", clean, corrupted)
-    if len(clean) != len(corrupted) and 1 not in (len(clean), len(corrupted)):
-        raise ValueError(
-            f"there are {len(clean):,} clean inputs and {len(corrupted):,} corrupted ones. "
-            "Pass as many of each, or a single one on either side."
-        )
-    return np.broadcast_arrays(clean, corrupted)
+def _grid(
+    model: AdaptedModel, shape: tuple[int, ...], site: Any, layers: Any, heads: Any, neurons: Any, positions: Any
+) -> list[Cell]:
+    """A cell for each site, layer, head or neuron, and position that is asked for, on tokens of this `shape`."""
+    architecture = model.network.architecture
+    sites = list(dict.fromkeys(find_site(architecture, name) for name in checks.one_or_more("site", site)))
+    units = chosen_units(architecture, sites, heads, neurons)
+    numbers, tokens = chosen("layers", layers, architecture.n_layers), chosen_tokens(model.adapter, positions, shape[1])
+    check_table_size((len(numbers), sum(map(len, units)), len(tokens)), 20 + shape[0], _FEWER)
+    return [
+        Cell(each, layer, unit, token)
+        for each, own in zip(sites, units, strict=True)
+        for layer in numbers
+        for unit in own
+        for token in tokens
+    ]
+
+
+def _reference_tokens(model: AdaptedModel, tokens: Tokens, reference: Any) -> Tokens:
+    if reference is None and (tokens != tokens[0]).any():
+        return tokens
+    pool = encoded(model.adapter, reference, length=vocab_indices(model.adapter, tokens[:1]).size)
+    check_lengths("inputs and reference", model.adapter, tokens, pool)
+    return pool
+
+
+def _resampled(tokens: Tokens, pool: Tokens, generator: np.random.Generator) -> Tokens:
+    """For each input, a random row of `pool` that is not that input, where `pool` has one."""
+    drawn = pool[generator.integers(len(pool), size=len(tokens))]
+    if (pool != pool[0]).any():
+        while (same := (drawn == tokens).all(axis=1)).any():
+            drawn[same] = pool[generator.integers(len(pool), size=same.sum())]
+    return drawn
 
 
 def _means(model: AdaptedModel, tokens: Tokens, names: set[str]) -> dict[str, torch.Tensor]:
     """Each activation's mean over the inputs, as a batch of one."""
     means: dict[str, Any] = dict.fromkeys(names, 0)
-    for rows in input_chunks(model, tokens):
-        for name, activation in run(model, tokens[rows], names)[1].items():
-            means[name] += activation.mean(dim=0, keepdim=True) * (len(activation) / len(tokens))
+    with switched_on(model, names):
+        for rows in input_chunks(model, tokens):
+            for name, activation in run(model, tokens[rows], names)[1].items():
+                means[name] += activation.mean(dim=0, keepdim=True) * (len(activation) / len(tokens))
     return means
+
+
+def _shared_tokens(model: AdaptedModel, tokens: Tokens) -> dict[int, Any]:
+    """The label of the token at each position where all inputs have the same one."""
+    adapter = model.adapter
+    names = ["BOS"] * len(adapter.prefix) + labels(adapter.vocab)[vocab_indices(adapter, tokens[:1])[0]].tolist()
+    columns = zip(adapter.positions(tokens.shape[1]).tolist(), names, (tokens == tokens[0]).all(axis=0), strict=True)
+    return {position: name for position, name, is_shared in columns if is_shared}
+
+
+def _fastest_runner(model: AdaptedModel, tokens: Tokens, cells: list[Cell], prepare: Prepare) -> PlainRunner:
+    """The first runner that gives the model's own logits on a trial patch. No shortcut is tried on a hooked model."""
+    plain = PlainRunner(model, cells)
+    if first_hook(model.model):
+        return plain
+    rows, trial = slice(0, _TRIAL_ROWS), [max(cells, key=lambda cell: cell.layer)]
+    for runner in (StackedRunner(model, cells),):
+        own, donors, _ = prepare(runner, rows)
+        quick, real = (next(each.logits(trial, tokens[rows], own.activations, donors)) for each in (runner, plain))
+        if agree(quick, real, _TOLERANCE):
+            return runner
+    return plain
 
 
 def _effects(
@@ -170,46 +229,32 @@ def _effects(
     tokens: Tokens,
     cells: list[Cell],
     prepare: Prepare,
-    metric: Metric | None,
+    metric: Metric,
     reduce: str | None,
     row_name: str,
 ) -> pd.DataFrame:
     """The table of each cell's effect."""
-    metric = checked_metric(model.adapter, metric)
-    each = checks.one_of("reduce", reduce, ["mean", None]) is None
-    check_table_size((len(cells), len(tokens)), 6 if each else 1, "Pass fewer inputs, sites, layers or positions.")
-    values = _values(model, tokens, cells, prepare, metric, each)
-    cell_axis = {
+    each, shape = checks.one_of("reduce", reduce, ["mean", None]) is None, (len(cells), len(tokens))
+    check_table_size(shape, 6 if each else 1, _FEWER)
+
+    def parts(runner: PlainRunner) -> Iterator[tuple[Baseline, Iterator[torch.Tensor]]]:
+        for rows in input_chunks(model, tokens):
+            own, donors, baseline = prepare(runner, rows)
+            yield baseline, runner.logits(cells, tokens[rows], own.activations, donors)
+
+    with switched_on(model, {cell.hook_name for cell in cells}):
+        values = metric.over_chunks(parts(_fastest_runner(model, tokens, cells, prepare)), shape, each)
+    columns = {
         "site": labels([cell.site.name for cell in cells]),
         "layer": np.array([cell.layer for cell in cells]),
-        "head": optional_ints([cell.head for cell in cells]),
-        "position": np.array([cell.token for cell in cells]) - len(model.adapter.prefix),
+        "head": optional_ints([cell.unit if cell.site.head_axis else None for cell in cells]),
     }
+    if any(cell.site.has_neurons for cell in cells):
+        columns["neuron"] = optional_ints([cell.unit if cell.site.has_neurons else None for cell in cells])
+    columns["position"] = np.array([cell.token for cell in cells]) - len(model.adapter.prefix)
     if each:
-        table = tidy([cell_axis, {row_name: np.arange(len(tokens))}], value=values)
+        table = tidy([columns, {row_name: np.arange(len(tokens))}], value=values)
     else:
-        table = tidy([cell_axis], value=values.mean(axis=1))
-    table.attrs["metric"] = metric if isinstance(metric, str) else getattr(metric, "__name__", "metric")
+        table = tidy([columns], value=values.mean(axis=1))
+    table.attrs["metric"] = metric.name
     return table
-
-
-def _values(
-    model: AdaptedModel, tokens: Tokens, cells: list[Cell], prepare: Prepare, metric: Metric, each: bool
-) -> Float[np.ndarray, "cell batch"]:
-    import torch
-
-    runner = PatchRunner(model, cells)
-    parts: list[Any] = []
-    for rows in input_chunks(model, tokens):
-        (unpatched, activations), donors, contrast = prepare(runner, rows)
-        passes = runner.logits(tokens[rows], activations, donors)
-        if isinstance(metric, str):
-            temperature = model.adapter.temperature
-            parts.append(np.vstack([named_effect(metric, part, unpatched, contrast, temperature) for part in passes]))
-        else:  # a user's metric may index by row, so it must see all the rows at once
-            size = len(cells) * len(tokens) * unpatched[0].nbytes
-            check_size("the logits for your metric", size, "Pass fewer inputs, or use a built-in metric.")
-            parts.append(torch.cat(list(passes)))
-    if isinstance(metric, str):
-        return np.hstack(parts)
-    return np.array([custom_effect(metric, torch.cat(logits), each) for logits in zip(*parts, strict=True)])

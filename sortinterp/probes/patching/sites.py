@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.protocol import AdaptedModel
 
 if TYPE_CHECKING:
     import torch
@@ -18,23 +20,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Site:
-    """An activation that every layer has. In attention scores and patterns, a position is a destination row."""
+    """An activation that every layer has. In attention scores and patterns, a position is a destination row.
+
+    Attributes:
+        point: The name of its hook point within a block.
+    """
 
     name: str
+    point: str
     position_axis: int = 1
     head_axis: int | None = None
+    has_neurons: bool = False
 
     def hook_name(self, layer: int) -> str:
-        return f"blocks.{layer}.{'' if self.head_axis is None else 'attn.'}hook_{self.name}"
+        return f"blocks.{layer}.{self.point}"
 
     def n_heads(self, architecture: Architecture) -> int:
         """The length of the head axis. Grouped-query models have fewer keys and values than heads."""
-        shared = architecture.options.get("n_key_value_heads") if self.name in ("k", "v") else None
-        return shared or architecture.n_heads
+        options = architecture.options
+        is_shared = self.name in ("k", "v", "k_input", "v_input") and not options.get("ungroup_grouped_query_attention")
+        return (is_shared and options.get("n_key_value_heads")) or architecture.n_heads
 
     def by_position(self, activation: torch.Tensor) -> torch.Tensor:
-        """A view of the activation as `[batch, position, head, feature]`, with one head where it has none."""
-        return activation[:, :, None] if self.head_axis is None else activation.movedim(self.position_axis, 1)
+        """A view of the activation as `[batch, position, head or neuron, feature]`, with one head where it has none."""
+        if self.head_axis is not None:
+            return activation.movedim(self.position_axis, 1)
+        return activation[..., None] if self.has_neurons else activation[:, :, None]
 
     def masked_like(self, edited: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
         """`edited`, but with the attention mask of `original`, which scores hold as minus infinity."""
@@ -42,17 +53,28 @@ class Site:
 
 
 _SITES = (
-    Site("resid_pre"),
-    *(Site(name, head_axis=2) for name in "qkv"),
-    *(Site(name, position_axis=2, head_axis=1) for name in ("attn_scores", "pattern")),
-    Site("z", head_axis=2),
-    *map(Site, ("attn_out", "resid_mid", "mlp_out", "resid_post")),
+    Site("resid_pre", "hook_resid_pre"),
+    *(Site(f"{letter}_input", f"hook_{letter}_input", head_axis=2) for letter in "qkv"),
+    *(Site(letter, f"attn.hook_{letter}", head_axis=2) for letter in "qkv"),
+    *(Site(name, f"attn.hook_{name}", position_axis=2, head_axis=1) for name in ("attn_scores", "pattern")),
+    Site("z", "attn.hook_z", head_axis=2),
+    *(Site(name, f"hook_{name}") for name in ("attn_out", "resid_mid")),
+    *(Site(f"mlp_{side}", f"mlp.hook_{side}", has_neurons=True) for side in ("pre", "post")),
+    *(Site(name, f"hook_{name}") for name in ("mlp_out", "resid_post")),
 )
+_OTHER_NAMES = {"pre": "mlp_pre", "post": "mlp_post"}  # as an ActivationCache has them
+
+# Hook points that act only while a flag of the config is set, and the parts whose hooks that flag would disturb.
+_QKV_INPUTS = ("hook_q_input", "hook_k_input", "hook_v_input")
+_FLAGS = {
+    "use_split_qkv_input": (_QKV_INPUTS, {*_QKV_INPUTS, "hook_attn_in", "ln1"}),
+    "use_hook_mlp_in": (("hook_mlp_in",), {"hook_mlp_in"}),
+}
 
 
 def sites_of(architecture: Architecture) -> dict[str, Site]:
     """The sites that a model has, in the order of the forward pass."""
-    absent = {"resid_mid", "mlp_out"} if architecture.d_mlp is None else set()
+    absent = {"resid_mid", "mlp_pre", "mlp_post", "mlp_out"} if architecture.d_mlp is None else set()
     if architecture.options.get("parallel_attn_mlp"):
         absent.add("resid_mid")
     return {site.name: site for site in _SITES if site.name not in absent and architecture.n_layers > 0}
@@ -61,27 +83,51 @@ def sites_of(architecture: Architecture) -> dict[str, Site]:
 def find_site(architecture: Architecture, name: Any) -> Site:
     """The site of that name, or an error that lists those that the model has."""
     sites = sites_of(architecture)
-    if not isinstance(name, str) or name not in sites:
+    if not isinstance(name, str) or (name := _OTHER_NAMES.get(name, name)) not in sites:
         hint = "" if any(name == site.name for site in _SITES) else checks.suggestion(name, sites)
         raise ValueError(f"this model has no site {name!r}.{hint} It has: {', '.join(sites) or 'none'}.")
     return sites[name]
 
 
-def one_or_more(name: str, given: Any) -> list[Any]:
-    """A value or a collection of values as a list."""
-    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
-    values = [given] if is_single else list(given)
-    if not values:
-        raise ValueError(f"{name} is empty. Name at least one, or leave it out.")
-    return values
+@contextmanager
+def switched_on(model: AdaptedModel, hook_names: Iterable[str]) -> Iterator[None]:
+    """Set the config's flags that these hook points need, and restore them on exit."""
+    module, names = model.model, list(hook_names)
+    with ExitStack() as stack:
+        for flag, (points, disturbed) in _FLAGS.items():
+            if getattr(module.cfg, flag) or not any(name.endswith(points) for name in names):
+                continue
+            for name, part in module.named_modules():
+                if (part._forward_hooks or part._forward_pre_hooks) and disturbed.intersection(name.split(".")):
+                    raise ValueError(
+                        f"this needs {flag}, which would change what your hook on {name} does. Set "
+                        f"model.cfg.{flag} = True and write the hook for that, or remove it."
+                    )
+            stack.callback(setattr, module.cfg, flag, False)
+            setattr(module.cfg, flag, True)
+        yield
 
 
 def chosen(name: str, given: Any, count: int, first: int = 0) -> list[int]:
     """Of `count` numbers from `first`, those given, each once; all of them for None."""
     if given is None:
         return list(range(first, first + count))
-    numbers = (checks.whole(f"each of {name}", each, first, first + count - 1) for each in one_or_more(name, given))
-    return list(dict.fromkeys(numbers))
+    listed = checks.one_or_more(name, given)
+    return list(dict.fromkeys(checks.whole(f"each of {name}", each, first, first + count - 1) for each in listed))
+
+
+def chosen_units(architecture: Architecture, sites: list[Site], heads: Any, neurons: Any) -> list[list[int]]:
+    """For each site, the heads or neurons asked for; a site with neither has the one unit 0."""
+    if heads is not None and all(site.head_axis is None for site in sites):
+        raise ValueError(f"the site {sites[0].name!r} has no heads. Leave heads out, or use q, k, v, z or pattern.")
+    if neurons is not None and not any(site.has_neurons for site in sites):
+        raise ValueError(f"the site {sites[0].name!r} has no neurons. Leave neurons out, or use mlp_pre or mlp_post.")
+    heads = None if heads is None else checks.one_or_more("heads", heads)
+    of_mlp = chosen("neurons", neurons, architecture.d_mlp or 0)
+    return [
+        chosen("heads", heads, site.n_heads(architecture)) if site.head_axis else of_mlp if site.has_neurons else [0]
+        for site in sites
+    ]
 
 
 def chosen_tokens(adapter: Adapter, positions: Any, n_tokens: int) -> list[int]:
