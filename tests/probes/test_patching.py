@@ -12,6 +12,7 @@ from sortinterp.models.protocol import adapted
 from sortinterp.probes.patching.sites import sites_of
 from tests.helpers import random_network
 from tests.probes.zoo import IDS, ZOO, bare, close, hook_count, run_plainly
+from tests.sorter_helpers import random_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:the clean and corrupted runs")  # random weights often choose alike
 
@@ -138,6 +139,28 @@ def test_accuracy_is_by_the_agents_task_on_the_clean_input(moves, direction):
     close(table.value, np.mean(falls, axis=1))
 
 
+@pytest.mark.parametrize(
+    ("task", "answer", "first_output"),
+    [
+        (si.SequenceTask("reverse", 3, 5, bos=0, first_token=2), lambda x: x[::-1], 1),
+        (si.SequenceTask(length=3, vocab=5, autoregressive=True, bos=True, separator=True), sorted, 4),
+        (si.SequenceTask({"low": lambda x: [min(x)] * 3}, 3, 5, autoregressive=True), lambda x: [min(x)] * 3, 3),
+    ],
+)
+def test_a_sorter_is_patched_and_ablated_by_its_own_task(task, answer, first_output):
+    sorter = random_on(task, n_layers=1)
+    pairs = si.make_pairs(sorter, samples=12)
+    right = np.array([answer(each) for each in pairs.clean.tolist()])
+    assert (right != [answer(each) for each in pairs.corrupted.tolist()]).any(axis=1).all()
+    clean, corrupted = (torch.tensor(task.tokens(side))[:, : first_output + 3] for side in pairs)
+    mixed = [clean.where(torch.arange(first_output + 3) != at, corrupted) for at in range(first_output + 3)]
+    logits = [sorter.model(each)[:, first_output:, task.first_token :][..., :5] for each in mixed]
+    table = si.patch(sorter, pairs, metric="accuracy")  # in layer 0, a patch is a change of one token
+    close(table.value, [(each.argmax(-1).numpy() == right).mean() for each in logits])
+    assert table.position.tolist() == list(range(-1, first_output + 2))
+    assert len(si.ablate(sorter, pairs.clean[0], method="mean")) == len(table)
+
+
 def test_accuracy_needs_a_task():
     with pytest.raises(ValueError, match="no task gives it"):
         si.patch(bare(), *IDS, metric="accuracy")
@@ -154,6 +177,8 @@ def test_resampling_patches_in_another_input():
 def test_positions_are_labelled_where_all_inputs_share_a_token():
     model = ZOO["bos"]()[0]
     assert si.ablate(model, [list("abd"), list("cbd")]).attrs["tokens"] == {-1: "BOS", 1: "b", 2: "d"}
+    sorter = random_on(si.SequenceTask(length=2, vocab=5, autoregressive=True, separator=True))
+    assert si.ablate(sorter, [4, 1]).attrs["tokens"] == {0: 4, 1: 1, 2: "SEP", 3: 1}
 
 
 def scaled_attention(model):

@@ -43,7 +43,7 @@ def test_each_path_agrees_with_hooks_written_by_hand(kind):
     model, clean, corrupted = ZOO[kind]()
     table = si.patch_path(model, clean, corrupted, metric=first_logit)
     config = adapted(model).model.cfg
-    assert not (config.use_split_qkv_input or config.use_hook_mlp_in or hook_count(model))
+    assert (config.use_split_qkv_input, config.use_hook_mlp_in, hook_count(model)) == (False, False, 0)
     close(table.value - table.effect, float(first_logit(run_plainly(model, clean)[0]).mean()))
     rows = table.sample(frac=1, random_state=0).head(10)
     expected = [first_logit(path_by_hand(model, clean, corrupted, *ends)).mean() for ends in rows.values[:, :2]]

@@ -9,7 +9,7 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.protocol import AdaptedModel, adapted
-from sortinterp.probes.inputs import random_indices, vocab_indices
+from sortinterp.probes.inputs import random_indices
 from sortinterp.probes.tables import labels
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.swap import SwapTask
@@ -54,7 +54,7 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples:
     if inputs is None:
         inputs = labels(adapter.vocab)[_drawn(adapter, generator, samples, varied=kind == "swap")]
     clean = as_batch(inputs).values
-    indices = vocab_indices(adapter, adapter.encode(clean))
+    indices = adapter.indices(clean)
     if kind == "reversed":
         return Pairs(clean.copy(), clean[:, ::-1].copy())
     if kind == "swap":
@@ -144,10 +144,10 @@ def _are_permutations(indices: Indices) -> bool:
 
 def _answers(model: AdaptedModel, tokens: Tokens) -> Shaped[np.ndarray, "batch answer"] | None:
     """For an agent, which moves are right; for a sorter, the right column at each output. None if no task says."""
-    indices = vocab_indices(model.adapter, tokens)
+    adapter, indices = model.adapter, model.adapter.items(tokens)
     if isinstance(model, Agent):  # an observation with noise in it does not say which moves are right
         return model.task.correct(indices) if isinstance(model.task, SwapTask) and _are_permutations(indices) else None
-    return np.sort(indices) if model.kind == "sorter" else None
+    return adapter.answers(indices) if adapter.task is not None and adapter.task.is_complete else None
 
 
 def correct_outputs(model: AdaptedModel, tokens: Tokens) -> Bool[np.ndarray, "batch output column"] | None:
@@ -187,7 +187,7 @@ def paired_tokens(model: AdaptedModel, clean: Any, corrupted: Any) -> tuple[Toke
 
 def check_lengths(what: str, adapter: Adapter, first: Tokens, second: Tokens) -> None:
     """Refuse two batches whose positions do not match."""
-    if difference := abs(vocab_indices(adapter, first[:1]).size - vocab_indices(adapter, second[:1]).size):
+    if difference := abs(adapter.n_items(first.shape[1]) - adapter.n_items(second.shape[1])):
         raise ValueError(f"{what} must have one length, so that positions match, but differ by {difference}.")
 
 

@@ -11,7 +11,7 @@ from sortinterp import checks
 from sortinterp.models.changes import first_hook
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import input_chunks, probed, run
-from sortinterp.probes.inputs import encoded, vocab_indices
+from sortinterp.probes.inputs import encoded
 from sortinterp.probes.patching.metrics import Baseline, Metric, MetricArgument
 from sortinterp.probes.patching.pairs import check_lengths, paired_tokens, warn_if_alike
 from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, StackedRunner, Tokens, agree
@@ -178,7 +178,7 @@ def _grid(
 def _reference_tokens(model: AdaptedModel, tokens: Tokens, reference: Any) -> Tokens:
     if reference is None and (tokens != tokens[0]).any():
         return tokens
-    pool = encoded(model.adapter, reference, length=vocab_indices(model.adapter, tokens[:1]).size)
+    pool = encoded(model.adapter, reference, length=model.adapter.n_items(tokens.shape[1]))
     check_lengths("inputs and reference", model.adapter, tokens, pool)
     return pool
 
@@ -205,7 +205,7 @@ def _means(model: AdaptedModel, tokens: Tokens, names: set[str]) -> dict[str, to
 def _shared_tokens(model: AdaptedModel, tokens: Tokens) -> dict[int, Any]:
     """The label of the token at each position where all inputs have the same one."""
     adapter = model.adapter
-    names = ["BOS"] * len(adapter.prefix) + labels(adapter.vocab)[vocab_indices(adapter, tokens[:1])[0]].tolist()
+    names = adapter.token_labels(tokens[0]).tolist()
     columns = zip(adapter.positions(tokens.shape[1]).tolist(), names, (tokens == tokens[0]).all(axis=0), strict=True)
     return {position: name for position, name, is_shared in columns if is_shared}
 
