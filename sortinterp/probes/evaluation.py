@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from sortinterp.models.agent import Agent, with_task
-from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.sorter import Sorter
 from sortinterp.probes.agents.scores import evaluate_agent, evaluate_agent_inputs
 from sortinterp.probes.sorter_scores import evaluate_sorter, evaluate_sorter_inputs
+from sortinterp.tasks.sequence import SequenceTask
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def evaluate(model: Any, inputs: Any = None, *, task: Any = None) -> Any:
-    """Score an agent, or a model that outputs the sorted sequence.
+    """Score an agent, or a model that outputs a sequence.
 
     Args:
         model: An agent, a sorter, or a compiled sort. A bare `HookedTransformer` is read by its shape: with a warning
@@ -23,7 +24,7 @@ def evaluate(model: Any, inputs: Any = None, *, task: Any = None) -> Any:
             100,000 seeded samples beyond; inputs that are already sorted are left out, with a warning. On a task with
             noise or hidden items, inputs are the true sequences, and the agent is shown seeded observations of them.
         task: A task to score the model on, in place of its own: for an agent, a `SwapTask` with the same length and
-            number of moves. It also declares what a bare model does.
+            number of moves, and for any other model a `SequenceTask`. It also declares what a bare model does.
 
     Returns:
         For an agent, `Scores`. For any other model, a sorter's scores. Both have `to_dict()` and `to_frame()`.
@@ -36,8 +37,8 @@ def evaluate(model: Any, inputs: Any = None, *, task: Any = None) -> Any:
         >>> noisy.accuracy_null < noisy.accuracy < noisy.accuracy_ceiling < 1
         True
     """
-    subject = _on_task(model, task)
-    return evaluate_agent(subject, inputs) if isinstance(subject, Agent) else evaluate_sorter(subject, inputs)
+    subject = _subject(model, task)
+    return evaluate_agent(subject, inputs) if isinstance(subject, Agent) else evaluate_sorter(subject, inputs, task)
 
 
 def evaluate_inputs(
@@ -64,13 +65,18 @@ def evaluate_inputs(
                sequence  action  correct
         0  (30, 10, 20)       0     True
     """
-    subject = _on_task(model, task)
+    subject = _subject(model, task)
     if isinstance(subject, Agent):
         return evaluate_agent_inputs(subject, inputs, layer, head)
     if layer is not None or head is not None:
         raise ValueError("layer and head choose among an agent's heads, and this is no agent. Leave them out.")
-    return evaluate_sorter_inputs(subject, inputs)
+    return evaluate_sorter_inputs(subject, inputs, task)
 
 
-def _on_task(model: Any, task: Any) -> AdaptedModel:
-    return with_task(model) if task is None else Agent.from_model(model, task=task)
+def _subject(model: Any, task: Any) -> Any:
+    """An agent on the task that it is to be scored on, or any other model as `sorter_scores.py` takes it."""
+    if task is None:
+        return with_task(model)
+    if isinstance(task, SequenceTask) and isinstance(model, Agent):
+        raise TypeError("an agent chooses moves, and a SequenceTask asks for a sequence. Pass a sortinterp.SwapTask.")
+    return model if isinstance(task, SequenceTask) or isinstance(model, Sorter) else Agent.from_model(model, task=task)

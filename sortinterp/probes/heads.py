@@ -13,7 +13,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.folding import Folded, fold, folding_obstacle
 from sortinterp.probes.agents.trajectories import is_correct
 from sortinterp.probes.hooks import checked_logits, head_labels, hooked, input_chunks, probed_agent, read_folded, run
-from sortinterp.probes.inputs import input_tokens, unsorted_starts, vocab_indices
+from sortinterp.probes.inputs import input_tokens, unsorted_starts
 from sortinterp.probes.tables import tidy
 from sortinterp.tasks.swap import SwapTask
 
@@ -54,7 +54,7 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False) -> pd
     labels, task = np.array(head_labels(subject)), subject.task
     starts = unsorted_starts(subject, inputs) if isinstance(task, SwapTask) else None
     ranks = input_tokens(subject, inputs) if starts is None else starts.observations
-    reference = ranks if (ranks != ranks[0]).any() else vocab_indices(subject.adapter, input_tokens(subject))
+    reference = ranks if (ranks != ranks[0]).any() else subject.adapter.items(input_tokens(subject))
     one = np.eye(len(labels), dtype=bool)
     removed = np.vstack([np.zeros(len(labels), bool), np.ones(len(labels), bool), one, ~one])
     choices = _choices(subject, ranks, reference, removed)

@@ -117,15 +117,6 @@ def draw_inputs(
     return random_indices(model.adapter, generator, count, length)
 
 
-def encoded(adapter: Adapter, inputs: Any = None, length: int | None = None) -> Int[np.ndarray, "batch position"]:
-    """The token ids of `inputs`; without any, those of the model's standard inputs, with `length` items if given."""
-    if inputs is not None:
-        return adapter.encode(inputs)
-    if adapter.ranked:
-        return adapter.tokens(_standard_permutations(adapter.max_length))
-    return adapter.tokens(random_indices(adapter, np.random.default_rng(0), SEQUENCE_SAMPLES, length))
-
-
 def random_indices(
     adapter: Adapter, generator: np.random.Generator, count: int, length: int | None = None
 ) -> Int[np.ndarray, "count length"]:
@@ -136,13 +127,6 @@ def random_indices(
     if adapter.distinct:
         return generator.permuted(np.tile(np.arange(size), (count, 1)), axis=1)[:, : length or adapter.max_length]
     return generator.integers(size, size=(count, length or adapter.max_length))
-
-
-def vocab_indices(adapter: Adapter, tokens: Int[np.ndarray, "batch position"]) -> Int[np.ndarray, "batch length"]:
-    """The inverse of `Adapter.tokens`."""
-    index_of = np.zeros(max(adapter.token_ids) + 1, np.int64)
-    index_of[list(adapter.token_ids)] = np.arange(len(adapter.token_ids))
-    return index_of[tokens[:, len(adapter.prefix) :]]
 
 
 def as_tuples(rows: Shaped[np.ndarray, "batch length"]) -> list[tuple[Any, ...]]:

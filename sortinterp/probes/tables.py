@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Int
 
 from sortinterp.models.adapter import Adapter
 
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_RESULT_BYTES = 10**9
-BOS = "BOS"
 
 
 def check_size(what: str, size: float, remedy: str, limit: float = MAX_RESULT_BYTES) -> None:
@@ -46,6 +46,13 @@ def optional_ints(values: Sequence[int | None]) -> Any:
 def output_labels(adapter: Adapter) -> np.ndarray:
     """What each output column stands for. The single column of a numerical output is called `value`."""
     return labels(adapter.output_values or ["value"])
+
+
+def shared_tokens(adapter: Adapter, tokens: Int[np.ndarray, "batch position"]) -> dict[int, Any]:
+    """The label of the token at each position where all inputs have the same one, for a table's `attrs["tokens"]`."""
+    names = adapter.token_labels(tokens[0]).tolist()
+    columns = zip(adapter.positions(tokens.shape[1]).tolist(), names, (tokens == tokens[0]).all(axis=0), strict=True)
+    return {position: name for position, name, is_shared in columns if is_shared}
 
 
 def tidy(axes: Sequence[Mapping[str, Any]], **values: np.ndarray) -> pd.DataFrame:

@@ -84,7 +84,19 @@ def test_every_head_is_measured_without_bos_and_the_best_is_the_headline(make):
 def test_sharp_attention_scores_the_same_through_hooks():
     agent = random_agent(5, scale=12.0)
     assert (run_plainly(agent, si.permutations(5))[1]["pattern", 0][:, 0, -1] == 0).any()
-    assert si.evaluate(unfoldable(agent)).to_dict() == pytest.approx(si.evaluate(agent).to_dict(), abs=1e-3)
+    expected = si.evaluate(agent).to_dict() | {"vote_order": None, "vote_order_null": None}
+    assert si.evaluate(unfoldable(agent)).to_dict() == pytest.approx(expected, abs=1e-3)
+
+
+def test_vote_order_is_that_of_the_votes_and_missing_without_them():
+    agent = si.load("agent-unordered")
+    scores, found = si.evaluate(agent), si.votes(agent)
+    assert (scores.vote_order, scores.vote_order_null) == (found.order, found.order_null)
+    assert ["vote_order", "1.000", f"{found.order_null:.3f}"] in [
+        line.split()[:3] for line in repr(scores).splitlines()
+    ]
+    for other in (random_agent(4, n_heads=2), random_agent(2), unfoldable(random_agent(4))):
+        assert si.evaluate(other).vote_order is si.evaluate(other).vote_order_null is None
 
 
 @given(st.integers(2, 5), st.integers(0, 1000))

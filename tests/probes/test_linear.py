@@ -1,9 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import sortinterp as si
-from sortinterp.probes.activations.linear import held_out_accuracy
+from sortinterp.probes.activations.linear import held_out_accuracy, held_out_r2
 from tests.probes.zoo import ZOO, close
 
 
@@ -45,3 +46,51 @@ def test_a_model_with_bos_and_letters():
     table = si.linear_probe(ZOO["bos"]()[0], site="resid_pre", layer=0).query("target == 'token'")
     assert table.position.tolist() == [0, 1, 2, 3]
     assert table.accuracy.round().tolist() == [0, 0, 0, 1]
+
+
+def test_r2_is_that_of_least_squares():
+    generator = np.random.default_rng(0)
+    features = generator.normal(size=(60, 4)) @ generator.normal(size=(4, 6)) + 3
+    target, design = features[:, 0] + generator.normal(size=60), np.column_stack([features, np.ones(60)])
+    errors = design[40:] @ np.linalg.lstsq(design[:40], target[:40], rcond=1e-9)[0] - target[40:]
+    expected = 1 - np.square(errors).mean() / target[40:].var()
+    close(held_out_r2(features, np.array([target, np.full(60, 0.1)]), 40), [expected, np.nan])
+
+
+def test_own_targets_are_classes_numbers_or_lists():
+    targets = {"last": lambda x: "abcde"[x[-1]], "size": lambda x: x[-1] / 2, "first": lambda x: x[0] / 2}
+    table = si.linear_probe(si.reference_agent(5), site="resid_pre", targets=targets | {"items": list})
+    assert table.target.tolist() == [*targets, *["items"] * 5]
+    assert table.position.fillna(-1).tolist() == [-1, -1, -1, 0, 1, 2, 3, 4]
+    assert (table.accuracy == 1).tolist() == [True, *[False] * 6, True]
+    assert table.r2.notna().tolist() == table.chance.isna().tolist() == [False, True, True, *[False] * 5]
+    assert table.r2[1] == pytest.approx(1)
+    assert table.r2[2] < 0.2
+
+
+@pytest.mark.parametrize("container", [np.array, list, pd.Series, torch.tensor])
+def test_labels_stay_with_their_inputs(container):
+    agent, inputs = si.reference_agent(4), np.tile(si.permutations(4)[::-1], (2, 1))
+    table = si.linear_probe(agent, inputs, targets=container(inputs[:, 0] > inputs[:, 2]))
+    pd.testing.assert_frame_equal(table, si.linear_probe(agent, targets=lambda x: x[0] > x[2]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"targets": [0] * 719}, "come with inputs="),
+        ({"targets": [0, 1], "inputs": si.permutations(6)}, "2 labels for 719 inputs"),
+        ({"targets": range(10), "inputs": np.tile(si.permutations(6)[:5], (2, 1))}, "inputs 0 and 5 are the same"),
+        ({"targets": lambda x: None}, "gave None"),
+        ({"targets": lambda x: np.nan}, "gave nan"),
+        ({"targets": lambda x: x[: x[0] + 1]}, "same number of them"),
+        ({"targets": lambda x: 0.5 if x[0] else "0.5"}, "mixes floats and strings"),
+        ({"targets": str}, "719 classes"),
+        ({"targets": {}}, "empty"),
+        ({"at": -1}, "at must"),
+        ({"at": 6}, "at must"),
+    ],
+)
+def test_a_target_that_cannot_be_read_is_refused(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        si.linear_probe(si.reference_agent(6), **arguments)

@@ -12,9 +12,9 @@ from sortinterp.models.folding import folding_obstacle
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.models.transformer_lens import make_cache
 from sortinterp.probes.hooks import chosen_heads, head_labels, input_chunks, probed, read, run
-from sortinterp.probes.inputs import input_tokens, vocab_indices
-from sortinterp.probes.patching.sites import find_site
-from sortinterp.probes.tables import BOS, check_size, check_table_size, labels, tidy
+from sortinterp.probes.inputs import input_tokens
+from sortinterp.probes.patching.sites import find_site, switched_on
+from sortinterp.probes.tables import check_size, check_table_size, labels, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 def capture(model: Any, inputs: Any = None, *, sites: Any = None, max_gb: float = 1.0) -> ActivationCache:
     """Run the model and keep its activations, each with a batch axis and with any BOS at index 0.
+
+    An autoregressive sorter reads the right answer after its input (teacher forcing), here and in every probe.
 
     Args:
         model: An agent, a sorter, a compiled model or a `HookedTransformer`.
@@ -40,7 +42,8 @@ def capture(model: Any, inputs: Any = None, *, sites: Any = None, max_gb: float 
     tokens, names = input_tokens(subject, inputs), _hook_names(subject, sites)
     cache: dict[str, Any] = {}
     for rows in input_chunks(subject, tokens):
-        _, kept = run(subject, tokens[rows], names)
+        with switched_on(subject, () if sites is None else names):
+            _, kept = run(subject, tokens[rows], names)
         if rows.start == 0:
             if sites is not None and (silent := [name for name in names if name not in kept]):
                 raise ValueError(f"this model's config does not use {silent[0]}. Switch it on, or leave it out.")
@@ -78,8 +81,8 @@ def attention_rows(
         head: One head of each layer; all unless given.
 
     Returns:
-        `input`, `layer`, `head`, `position`, `token` (for an agent, the item's rank), `score` (before the softmax)
-        and `pattern` (after it).
+        `input`, `layer`, `head`, `position`, `token` (for an agent, the item's rank; `"BOS"`, `"SEP"` or a target's
+        name for those), `score` (before the softmax) and `pattern` (after it).
 
     Example:
         >>> rows = si.attention_rows(si.reference_agent(length=3), [30, 10, 20])
@@ -96,8 +99,10 @@ def attention_rows(
         scores[reading.rows], pattern[reading.rows] = reading.scores[:, heads], reading.pattern[:, heads]
     if folding_obstacle(subject) is None:
         scores += _key_bias_scores(subject, tokens[:, -1])[:, heads, None]
-    bos = np.full((len(tokens), len(adapter.prefix)), -1)
-    shown = labels([*adapter.vocab, *[BOS] * len(adapter.prefix)])[np.hstack([bos, vocab_indices(adapter, tokens)])]
+    ids = np.array([*adapter.token_ids, *adapter.special_tokens])
+    by_id = np.zeros(ids.max() + 1, np.int64)
+    by_id[ids] = np.arange(len(ids))
+    shown = labels(adapter.token_labels(ids).tolist())[by_id[tokens]]
     layers, numbers = np.array(head_labels(subject))[heads].T
     axes = [
         {"input": np.arange(len(tokens))},

@@ -13,7 +13,7 @@ from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import as_array, input_chunks, probed, run
 from sortinterp.probes.inputs import input_tokens
 from sortinterp.probes.patching.sites import find_site, sites_of
-from sortinterp.probes.tables import check_table_size, labels, optional_ints, output_labels, tidy
+from sortinterp.probes.tables import check_table_size, labels, optional_ints, output_labels, shared_tokens, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +42,8 @@ def logit_lens(model: Any, inputs: Any = None) -> pd.DataFrame:
 
     Returns:
         `input`, `layer`, `site`, `position` (each output position), `output`, `logit` and `probability`. A numerical
-        output is in `logit`, and has no probability.
+        output is in `logit`, and has no probability. For an autoregressive sorter, the output positions are those
+        that predict the answer. `attrs["tokens"]` labels each position at which all the inputs hold the same token.
 
     Example:
         >>> lens = si.logit_lens(si.reference_agent(length=3), [1, 3, 2])
@@ -66,7 +67,9 @@ def logit_lens(model: Any, inputs: Any = None) -> pd.DataFrame:
         logits[rows] = as_array(torch.stack([*early, final], dim=1))
     numerical = adapter.output_values is None
     probability = np.full_like(logits, np.nan) if numerical else softmax(logits / adapter.temperature)
-    return tidy(axes, logit=logits, probability=probability)
+    table = tidy(axes, logit=logits, probability=probability)
+    table.attrs["tokens"] = shared_tokens(adapter, tokens)
+    return table
 
 
 def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
@@ -81,7 +84,7 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
     Returns:
         `input`, `component`, `layer`, `head`, `position`, `output` and `logit`. The components are `embed`,
         `pos_embed`, each `head`, each layer's `attn_bias` and `mlp`, and the output's `bias`. For a model with hooks
-        or unusual options, `other` holds what those change beyond the components.
+        or unusual options, `other` holds what those change beyond the components. `attrs` are as in `logit_lens`.
 
     Example:
         >>> agent = si.reference_agent(length=3)
@@ -112,7 +115,9 @@ def logit_attribution(model: Any, inputs: Any = None) -> pd.DataFrame:
     rounding = _ROUNDING * torch.finfo(final.dtype).eps * max(logits.max(), -logits.min())
     if not (architecture.options or subject.network.alteration() or np.abs(logits[:, -1]).max() > rounding):
         axes[1], logits = {name: column[:-1] for name, column in component_axis.items()}, logits[:, :-1]
-    return tidy(axes, logit=logits)
+    table = tidy(axes, logit=logits)
+    table.attrs["tokens"] = shared_tokens(subject.adapter, tokens)
+    return table
 
 
 def _empty_table(

@@ -1,20 +1,22 @@
-"""Linear probes: what can be read from the last position's residual stream."""
+"""Linear probes: what can be read from one position's activation."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.protocol import AdaptedModel, chunks
 from sortinterp.probes.hooks import as_array, input_chunks, probed, run, untrained
-from sortinterp.probes.inputs import draw_inputs, input_tokens, vocab_indices
-from sortinterp.probes.patching.sites import find_site
-from sortinterp.probes.tables import check_size, optional_ints
+from sortinterp.probes.inputs import draw_inputs, input_tokens
+from sortinterp.probes.patching.sites import find_site, switched_on
+from sortinterp.probes.tables import check_size, labels, optional_ints
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +37,16 @@ def held_out_accuracy(
         predicted = (weights @ inputs[:, n_train:]).argmax(axis=1)
         accuracies.append((predicted == targets[block, n_train:]).mean(axis=1))
     return np.concatenate(accuracies)
+
+
+def held_out_r2(
+    features: Float[np.ndarray, "batch feature"], targets: Float[np.ndarray, "target batch"], n_train: int
+) -> Float[np.ndarray, " target"]:
+    """Fit each target by least squares on the first `n_train` rows, and give R^2 on the rest; NaN for a constant."""
+    inputs, tested = _whitened(features, n_train), targets[:, n_train:]
+    weights = targets[:, :n_train] @ inputs[:, :n_train].T / n_train  # whitened directions are orthogonal
+    errors = np.square(weights @ inputs[:, n_train:] - tested).mean(axis=1)
+    return 1 - errors / np.where(np.ptp(tested, axis=1) > 0, tested.var(axis=1), np.nan)
 
 
 def _whitened(features: Float[np.ndarray, "batch feature"], n_train: int) -> Float[np.ndarray, "direction batch"]:
@@ -72,6 +84,20 @@ def _fit(
 Tokens = Int[np.ndarray, "batch position"]
 _SAMPLES = 5040
 _FEWEST_INPUTS = 4
+_MOST_CLASSES = 256
+
+
+class Targets(NamedTuple):
+    """Things to predict that share a name: a row of class numbers, or of floats, for each of `positions`."""
+
+    name: str
+    values: Shaped[np.ndarray, "target batch"]
+    positions: list[int | None]
+    others: list[int | None]
+
+    @property
+    def are_numbers(self) -> bool:
+        return self.values.dtype.kind == "f"
 
 
 def linear_probe(
@@ -82,8 +108,10 @@ def linear_probe(
     layer: int | None = None,
     test_share: float = 0.25,
     seed: int = 0,
+    targets: Any = None,
+    at: int | None = None,
 ) -> pd.DataFrame:
-    """Fit logistic regressions from the last position's activation to each pair's order and each position's token.
+    """Held-out scores of linear read-outs of an activation: of each pair's order and each item, or of your own targets.
 
     Much can be read from a random model too, so each score stands beside that of an untrained model of the same shape.
 
@@ -95,16 +123,25 @@ def linear_probe(
         layer: The layer; the last unless given.
         test_share: The share of the inputs that is held out of the fit and scored.
         seed: The seed of the samples, the split and the untrained model.
+        targets: A function or a RASP program, a label for each of `inputs`, or a dict of those by name. A function
+            gets one input's items as a list (for an agent, the ranks or tokens that it sees), and returns a label or
+            a list of labels. Floats are fitted by least squares. Whole numbers, booleans and strings are classes.
+        at: The position to read, where the first item is 0; the last unless given. By its last position, an
+            autoregressive sorter has read nearly all of its answer.
 
     Returns:
         `target`, `position`, `other`, `accuracy`, `untrained_accuracy`, `chance` and `n_test`. The target `order` is
-        whether the item at `position` is larger than the one at `other`; `token` is the item at `position`. `chance`
-        is the accuracy of always giving the answer that was commonest in the fit.
+        whether the item at `position` is larger than the one at `other`, which a blank never is; `token` is the item at
+        `position`. Of your own lists, `position` is the place in the list. `chance` is the accuracy of always giving
+        the answer that was commonest in the fit. Floats have `r2` and `untrained_r2` in place of the accuracies.
+        `attrs` holds `site`, `layer` and `at`.
 
     Example:
         >>> probes = si.linear_probe(si.reference_agent(length=5))
         >>> float(probes[probes.target == "order"].accuracy.min())
         1.0
+        >>> si.linear_probe(si.reference_agent(length=5), targets=lambda x: x.index(4)).accuracy.tolist()
+        [1.0]
     """
     import pandas as pd
 
@@ -112,45 +149,130 @@ def linear_probe(
     adapter, architecture = subject.adapter, subject.network.architecture
     place, last = find_site(architecture, site), architecture.n_layers - 1
     layer = checks.whole("layer", last if layer is None else layer, 0, last)
-    tokens = _shuffled_inputs(subject, inputs, np.random.default_rng(seed))
-    n_train = _training_rows(len(tokens), test_share)
-    size = 8 * len(tokens) * (3 * architecture.d_model + 2 * tokens.shape[1] ** 2)
+    generator = np.random.default_rng(seed)
+    given = _probe_inputs(subject, inputs, generator)
+    # Distinct inputs in random order, so that none is on both sides of the split.
+    _, firsts, copies = np.unique(given, axis=0, return_index=True, return_inverse=True)
+    kept = generator.permutation(firsts)
+    tokens, n_train = given[kept], _training_rows(len(kept), test_share)
+    first, final = adapter.positions(tokens.shape[1])[[0, -1]].tolist()
+    at = checks.whole("at", final if at is None else at, first, final)
+    size = 8 * len(tokens) * (3 * max(architecture.d_model, architecture.d_mlp or 0) + 2 * tokens.shape[1] ** 2)
     check_size(f"probing {len(tokens):,} inputs", size, "Pass fewer inputs.")
-    items = _value_ranks(adapter)[vocab_indices(adapter, tokens)].T
-    left, right = np.triu_indices(len(items), k=1)
-    classes = np.array([np.unique(row, return_inverse=True)[1] for row in items])
-    groups = [group for group in ((items[left] > items[right]).astype(np.int64), classes) if len(group)]
+    if targets is None:
+        groups = list(_standard_targets(adapter, tokens))
+    else:
+        originals = None if inputs is None else firsts[copies.ravel()]
+        groups = [_own_targets(*each, adapter, tokens, kept, originals) for each in _by_name(targets).items()]
 
-    def accuracies(source: AdaptedModel) -> Float[np.ndarray, " target"]:
+    def features(source: AdaptedModel) -> Float[np.ndarray, "batch feature"]:
         name, parts = place.hook_name(layer), []
-        for rows in input_chunks(source, tokens):
-            parts.append(as_array(place.by_position(run(source, tokens[rows], [name])[1][name])[:, -1].flatten(1)))
-        features = np.concatenate(parts)
-        if not np.isfinite(features).all():
-            raise ValueError(f"{name} holds NaN or infinity at the last position. Probe another site.")
-        return np.concatenate([held_out_accuracy(features, group, n_train) for group in groups])
+        with switched_on(source, [name]):
+            for rows in input_chunks(source, tokens):
+                activation = place.by_position(run(source, tokens[rows], [name])[1][name])
+                parts.append(as_array(activation[:, at - first].flatten(1)))
+        if not np.isfinite(found := np.concatenate(parts)).all():
+            raise ValueError(f"{name} holds NaN or infinity at that position. Probe another site.")
+        return found
 
-    return pd.DataFrame(
-        {
-            "target": ["order"] * len(left) + ["token"] * len(items),
-            "position": [*left, *range(len(items))],
-            "other": optional_ints([*right, *[None] * len(items)]),
-            "accuracy": accuracies(subject),
-            "untrained_accuracy": accuracies(untrained(architecture, adapter, seed)),
-            "chance": [(row[n_train:] == np.bincount(row[:n_train]).argmax()).mean() for g in groups for row in g],
-            "n_test": len(tokens) - n_train,
-        }
-    )
+    own, control = features(subject), features(untrained(architecture, adapter, seed))
+    table = pd.concat([pd.DataFrame(_scores(each, own, control, n_train)) for each in groups], ignore_index=True)
+    columns = ["target", "position", "other", "accuracy", "untrained_accuracy", "chance", "n_test"]
+    table = table.reindex(columns=columns + ["r2", "untrained_r2"] * ("r2" in table))
+    table.attrs = {"site": place.name, "layer": layer, "at": at}
+    return table if table.position.hasnans else table.astype({"position": np.int64})
 
 
-def _shuffled_inputs(model: AdaptedModel, inputs: Any, generator: np.random.Generator) -> Tokens:
-    """Distinct inputs in random order, so that none is on both sides of a split."""
+def _scores(targets: Targets, own: np.ndarray, control: np.ndarray, n_train: int) -> dict[str, Any]:
+    """The table's columns for one group of targets."""
+    name, held_out = ("r2", held_out_r2) if targets.are_numbers else ("accuracy", held_out_accuracy)
+    columns = {
+        "target": targets.name,
+        "position": optional_ints(targets.positions),
+        "other": optional_ints(targets.others),
+        name: held_out(own, targets.values, n_train),
+        f"untrained_{name}": held_out(control, targets.values, n_train),
+        "n_test": len(own) - n_train,
+    }
+    if not targets.are_numbers:
+        columns["chance"] = [(row[n_train:] == np.bincount(row[:n_train]).argmax()).mean() for row in targets.values]
+    return columns
+
+
+def _probe_inputs(model: AdaptedModel, inputs: Any, generator: np.random.Generator) -> Tokens:
     adapter = model.adapter
     if inputs is not None or (adapter.ranked and adapter.distinct and math.factorial(adapter.max_length) <= _SAMPLES):
-        tokens = input_tokens(model, inputs)
+        return input_tokens(model, inputs)
+    return adapter.tokens(draw_inputs(model, generator, _SAMPLES))
+
+
+def _standard_targets(adapter: Adapter, tokens: Tokens) -> Iterator[Targets]:
+    items = _value_ranks(adapter)[adapter.items(tokens)].T
+    is_item = items < adapter.max_length if adapter.ranked else np.ones(items.shape, bool)  # and no blank
+    left, right = np.triu_indices(len(items), k=1)
+    if len(left):
+        is_larger = (items[left] > items[right]) & is_item[left]
+        yield Targets("order", is_larger.astype(np.int64), left.tolist(), right.tolist())
+    classes = np.array([np.unique(row, return_inverse=True)[1] for row in items])
+    yield Targets("token", classes, list(range(len(items))), [None] * len(items))
+
+
+def _by_name(targets: Any) -> dict[str, Any]:
+    if not isinstance(targets, Mapping):
+        names = getattr(targets, "__name__", None), getattr(targets, "name", None), "target"
+        return {next(name for name in names if isinstance(name, str) and name != "<lambda>"): targets}
+    if not targets:
+        raise ValueError("targets is empty. Pass at least one, such as {'largest': max}.")
+    return {str(name): target for name, target in targets.items()}
+
+
+def _own_targets(
+    name: str, target: Any, adapter: Adapter, tokens: Tokens, kept: np.ndarray, originals: np.ndarray | None
+) -> Targets:
+    """The user's labels for `tokens`, which are the rows `kept`. `originals` is each given row's first occurrence."""
+    if callable(target):
+        values = _label_array(name, [target(row) for row in labels(adapter.vocab)[adapter.items(tokens)].tolist()])
+    elif originals is None or isinstance(target, str) or not hasattr(target, "__len__"):
+        raise ValueError(
+            f"the target {name!r} must be a function of one sequence, or come with inputs= and hold a label for each."
+        )
+    elif len(values := _label_array(name, target)) != len(originals):
+        raise ValueError(
+            f"the target {name!r} has {len(values):,} labels for {len(originals):,} inputs. Give one each."
+        )
+    elif len(clashes := np.argwhere(values != values[originals])):
+        raise ValueError(
+            f"inputs {originals[clashes[0, 0]]} and {clashes[0, 0]} are the same to the model, but the target {name!r} "
+            "labels them differently. Drop one of them. An agent sees only the order of its items."
+        )
     else:
-        tokens = adapter.tokens(draw_inputs(model, generator, _SAMPLES))
-    return generator.permutation(np.unique(tokens, axis=0))
+        values = values[kept]
+    rows = values.reshape(len(values), -1).T
+    positions: list[int | None] = list(range(len(rows))) if values.ndim == 2 else [None]
+    if any(isinstance(each, float | np.floating) for each in rows.flat):
+        if any(isinstance(each, str) for each in rows.flat):
+            raise ValueError(f"the target {name!r} mixes floats and strings. Give numbers, or classes, but not both.")
+        return Targets(name, rows.astype(float), positions, [None] * len(rows))
+    numbered = [{label: number for number, label in enumerate(dict.fromkeys(row))} for row in rows]
+    if (count := max(map(len, numbered))) > _MOST_CLASSES:
+        raise ValueError(
+            f"the target {name!r} has {count:,} classes, and the limit is {_MOST_CLASSES}. For a quantity, give floats."
+        )
+    classes = [[number_of[label] for label in row] for number_of, row in zip(numbered, rows, strict=True)]
+    return Targets(name, np.array(classes), positions, [None] * len(rows))
+
+
+def _label_array(name: str, given: Any) -> Shaped[np.ndarray, "batch *place"]:
+    """A label, or a row of labels, for each input, as Python objects."""
+    listed = given.to_numpy() if hasattr(given, "to_numpy") else given
+    values = np.array([each.tolist() if hasattr(each, "tolist") else each for each in listed], object)
+    for label in values.flat if values.ndim <= 2 and values.size else [values[:1].tolist()]:
+        if not (isinstance(label, str | np.bool_) or (isinstance(label, numbers.Real) and math.isfinite(label))):
+            raise ValueError(
+                f"the target {name!r} gave {label!r}. A label is a finite number, a boolean or a string, and each "
+                "input needs one label, or a list of the same number of them."
+            )
+    return values
 
 
 def _training_rows(count: int, test_share: Any) -> int:

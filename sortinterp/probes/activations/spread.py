@@ -49,7 +49,9 @@ def attention_entropy(model: Any, inputs: Any = None) -> pd.DataFrame:
 
 
 def residual_sparsity(model: Any, inputs: Any = None) -> pd.DataFrame:
-    """The sparsity and the size of the residual stream after each layer, averaged over inputs and items.
+    """The sparsity and the size of the residual stream after each layer, averaged over inputs and positions.
+
+    Whatever comes before the first item, such as BOS, is left out.
 
     An L1 penalty can be met by shrinking the stream and growing the weights that read it. That lowers
     `residual_size` and leaves `sparsity` as it was.

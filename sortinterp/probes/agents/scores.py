@@ -15,6 +15,7 @@ from sortinterp.models.agent import Agent
 from sortinterp.models.protocol import chunks
 from sortinterp.probes.agents import observations as attention
 from sortinterp.probes.agents.trajectories import greedy, play
+from sortinterp.probes.agents.votes import vote_orders
 from sortinterp.probes.hooks import chosen_heads, head_labels, read
 from sortinterp.probes.inputs import Starts, input_columns, unsorted_starts
 from sortinterp.probes.tables import long_table, share_text
@@ -50,8 +51,8 @@ _HEAD_FIELDS = [field.name for field in dataclasses.fields(HeadScores)]
 class Scores(HeadScores):
     """How well an agent sorts, and how far the last row of its attention explains its choice.
 
-    What has no meaning is None: `top1`, `top2` and their nulls unless every move is a swap, and all the attention
-    metrics for an agent from `Agent.from_policy`.
+    What has no meaning is None: `top1`, `top2` and their nulls unless every move is a swap, `vote_order` and its null
+    unless `votes` serves the agent, and all the attention metrics for an agent from `Agent.from_policy`.
 
     Attributes:
         accuracy: The share of inputs on which the chosen move lowers the distance to sorted order.
@@ -68,6 +69,9 @@ class Scores(HeadScores):
         orientation: +1 if attention rises with the token, -1 if it falls.
         order: The larger of `raw_order` and 1 - `raw_order`.
         order_null: The mean `order` of untrained agents of the same shape, each at its own best head.
+        vote_order: How well the agent's table of votes ranks the tokens. Unlike `order`, it also sees an order that is
+            held in the values. It is read from the weights, so it is the same on any inputs.
+        vote_order_null: The mean `vote_order` of untrained agents of the same shape.
         top1: The share of chosen swaps that are at the largest attention gap.
         top2: The share of chosen swaps that are at one of the two largest gaps.
         top1_null: The `top1` of a correct swap chosen at random.
@@ -84,6 +88,8 @@ class Scores(HeadScores):
     exhaustive: bool
     extra_moves: float | None
     accuracy_ceiling: float | None
+    vote_order: float | None
+    vote_order_null: float | None
     _heads: tuple[HeadScores, ...]
     _inputs: str
     _is_noisy: bool
@@ -122,6 +128,7 @@ class Scores(HeadScores):
             ("sorted_share", None, f"starts that end sorted{ending}"),
             ("extra_moves", None, "beyond the fewest, on starts that end sorted"),
             ("order", self.order_null, f"attention {trend} with the token; null: untrained agents"),
+            ("vote_order", self.vote_order_null, "attention and values together rank the tokens; null: likewise"),
             ("top1", self.top1_null, "swap at the largest gap; null: a random correct swap"),
             ("top2", self.top2_null, "swap at one of the two largest gaps; null: likewise"),
         ]
@@ -154,6 +161,7 @@ def evaluate_agent(agent: Agent, inputs: Any = None) -> Scores:
     actions, is_correct = map(np.concatenate, zip(*choices, strict=True))
     heads, best = _head_scores(agent, None if inputs is None else starts.observations, raw_order.value, credits.value)
     is_solved, extra_moves = _episodes(agent, starts, actions)
+    vote_order, vote_order_null = vote_orders(agent)
     return Scores(
         **best,
         accuracy=float(is_correct.mean()),
@@ -164,6 +172,8 @@ def evaluate_agent(agent: Agent, inputs: Any = None) -> Scores:
         exhaustive=starts.exhaustive,
         extra_moves=None if np.isnan(extra_moves).all() else float(np.nanmean(extra_moves)),
         accuracy_ceiling=None if task.is_noisy and inputs is not None else task.ceiling(),
+        vote_order=vote_order,
+        vote_order_null=vote_order_null,
         _heads=heads,
         _inputs=_describe(agent, starts, is_given=inputs is not None),
         _is_noisy=task.is_noisy,

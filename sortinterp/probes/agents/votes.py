@@ -14,6 +14,7 @@ from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.folding import Folded, fold, folding_obstacle
+from sortinterp.models.protocol import chunks
 from sortinterp.probes.hooks import untrained
 from sortinterp.tasks.inputs import for_one_or_many
 from sortinterp.tasks.swap import SwapTask
@@ -129,34 +130,33 @@ def _leading_codes(
 ) -> tuple[Float[np.ndarray, "last token"], Float[np.ndarray, " last"]]:
     """For each last token, the leading token code of the token-by-position interaction, and its share of that."""
     items = len(table)
-    codes, shares = np.full((items, items), np.nan), np.zeros(items)
-    for last in range(items):
-        others = np.arange(items) != last
-        interaction = table[last, others, :-1]
-        interaction = interaction / (np.abs(interaction).max() or 1)
-        for axis in (2, 0, 1):
+    codes, shares, is_other = np.full((items, items), np.nan), np.zeros(items), ~np.eye(items, dtype=bool)
+    for lasts in chunks(items, table[:1].size, budget=2**18) if items else ():
+        interaction = table[lasts, :, :-1][is_other[lasts]].reshape(-1, items - 1, items - 1, table.shape[-1])
+        sizes = np.abs(interaction).max(axis=(1, 2, 3), keepdims=True)
+        interaction /= np.where(sizes, sizes, 1)
+        for axis in (3, 1, 2):
             interaction -= interaction.mean(axis=axis, keepdims=True)
-        unfolded = interaction.reshape(items - 1, -1)
+        unfolded = interaction.reshape(len(interaction), items - 1, -1)
         # The left singular vectors are the eigenvectors of this small matrix.
-        powers, vectors = np.linalg.eigh(unfolded @ unfolded.T)
-        if powers[-1] < 1e-26:  # no interaction but rounding, as under uniform attention: every pair is a tie
-            codes[last, others] = 0
-            continue
-        codes[last, others] = vectors[:, -1] * (1 if _rising_share(vectors[:, -1]) >= 0.5 else -1)
-        shares[last] = powers[-1] / powers.sum()
+        powers, vectors = np.linalg.eigh(unfolded @ unfolded.transpose(0, 2, 1))
+        is_real = powers[:, -1] >= 1e-26  # else it is only rounding, as under uniform attention: every pair is a tie
+        signs = is_real * np.where(_rising_share(vectors[..., -1]) >= 0.5, 1, -1)
+        codes[lasts][is_other[lasts]] = (vectors[..., -1] * signs[:, None]).ravel()
+        np.divide(powers[:, -1], powers.sum(axis=1), out=shares[lasts], where=is_real)
     return codes, shares
 
 
-def _rising_share(code: Float[np.ndarray, " token"]) -> float:
+def _rising_share(codes: Float[np.ndarray, "last token"]) -> Float[np.ndarray, " last"]:
     """The share of token pairs in which the greater token has the greater code; a tie counts one half."""
-    smaller, greater = np.triu_indices(len(code), k=1)
-    return float((np.sign(code[greater] - code[smaller]).mean() + 1) / 2)
+    smaller, greater = np.triu_indices(codes.shape[1], k=1)
+    return (np.sign(codes[:, greater] - codes[:, smaller]).mean(axis=1) + 1) / 2
 
 
 def _order(folded: Folded) -> float:
     items = folded.length  # the blank of a hidden item has no place in the order
     codes, _ = _leading_codes(vote_table(folded)[:items, :items])
-    return float(np.mean([_rising_share(code[~np.isnan(code)]) for code in codes]))
+    return float(_rising_share(codes[~np.isnan(codes)].reshape(items, -1)).mean())
 
 
 @functools.lru_cache(maxsize=256)

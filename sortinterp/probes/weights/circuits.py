@@ -16,7 +16,7 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import check_stock_weights, head_labels, probed
-from sortinterp.probes.tables import BOS, check_table_size, labels, output_labels, tidy
+from sortinterp.probes.tables import check_table_size, labels, output_labels, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,7 +89,7 @@ class Sources(NamedTuple):
     is_item: np.ndarray
 
     def items(self, part: str) -> np.ndarray:
-        """Which rows are of `part`, and not BOS."""
+        """Which rows are of `part`, without the tokens that are no values and the positions before the first item."""
         return (self.parts == part) & self.is_item
 
 
@@ -142,14 +142,15 @@ def effective_rank(matrix: Matrix, noise: float = 0.0) -> float:
 
 def _sources(model: AdaptedModel, weights: Weights) -> Sources:
     adapter = model.adapter
-    tokens = weights["embed.W_E"][[*adapter.prefix, *adapter.token_ids]]
-    places = weights.get("pos_embed.W_pos", tokens[:0])[: len(adapter.prefix) + adapter.max_length]
+    ids = np.array([*adapter.special_tokens, *adapter.token_ids])
+    tokens = weights["embed.W_E"][ids]
+    places = weights.get("pos_embed.W_pos", tokens[:0])[: adapter.n_positions()]
     positions = adapter.positions(len(places))
     return Sources(
         vectors=np.vstack([tokens, places]),
         parts=labels(["token"] * len(tokens) + ["position"] * len(places)),
-        names=labels([*[BOS] * len(adapter.prefix), *adapter.vocab, *positions.tolist()]),
-        is_item=np.concatenate([adapter.positions(len(tokens)), positions]) >= 0,
+        names=labels([*adapter.token_labels(ids), *positions.tolist()]),
+        is_item=np.concatenate([np.isin(ids, adapter.token_ids), positions >= 0]),
     )
 
 
@@ -205,8 +206,8 @@ def _layer_tables(
 def _direct(model: AdaptedModel, weights: Weights, sources: Sources) -> tuple[dict[str, np.ndarray], Matrix]:
     """The labels and the rows of the direct path: each token, each position that is an output, and the biases."""
     architecture, is_position = model.network.architecture, sources.parts == "position"
-    is_output = np.zeros(is_position.sum(), bool)
-    is_output[model.adapter.output_slice(len(is_output))] = True
+    first_output = model.adapter.output_slice(model.adapter.n_positions(model.adapter.min_length)).start
+    is_output = np.arange(is_position.sum()) >= first_output
     kept = np.concatenate([np.ones((~is_position).sum(), bool), is_output])
     nothing = np.zeros(architecture.d_model)
     bias = nothing.copy()

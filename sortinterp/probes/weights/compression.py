@@ -13,6 +13,7 @@ from jaxtyping import Float
 from sortinterp import checks
 from sortinterp.models.agent import Agent, with_task
 from sortinterp.models.network import Network, check_finite
+from sortinterp.models.sorter import Sorter
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import check_stock_weights, probed, probed_agent
 
@@ -25,19 +26,19 @@ Matrices = Float[np.ndarray, "matrix entry"]
 WEIGHT_GROUPS = {"all": "", "attention": ".attn.", "mlp": ".mlp.", "embeddings": "embed."}  # by part of a name
 
 
-def prune(agent: Any, share: float, *, weights: str = "all") -> Agent:
-    """A new agent, in which the smallest entries of each weight matrix are zero.
+def prune(agent: Any, share: float, *, weights: str = "all") -> Any:
+    """A new agent or sorter, in which the smallest entries of each weight matrix are zero.
 
     Each head's matrices are pruned on their own, and biases are kept. Nothing is retrained.
 
     Args:
-        agent: An agent, or a `HookedTransformer` of the shape of one. It is left as it is.
+        agent: An agent, a sorter, or a `HookedTransformer` of the shape of an agent. It is left as it is.
         share: The share of each matrix to set to zero, from 0 to 1, rounded to a whole number of entries. Entries that
             are zero already count towards it.
         weights: The matrices to prune: `"attention"`, `"mlp"`, `"embeddings"` (token, position and output) or `"all"`.
 
     Returns:
-        An agent whose `training.methods` ends in `"prune"`, and whose `training.settings["compression"]` lists what
+        A model whose `training.methods` ends in `"prune"`, and whose `training.settings["compression"]` lists what
         was done. It has no snapshots and no optimiser state.
 
     Example:
@@ -55,19 +56,19 @@ def prune(agent: Any, share: float, *, weights: str = "all") -> Agent:
     return _compressed(agent, weights, smallest_to_zero, method="prune", share=share)
 
 
-def quantize(agent: Any, bits: int, *, weights: str = "all") -> Agent:
-    """A new agent, in which each weight matrix is rounded to 2^bits - 1 evenly spaced values.
+def quantize(agent: Any, bits: int, *, weights: str = "all") -> Any:
+    """A new agent or sorter, in which each weight matrix is rounded to 2^bits - 1 evenly spaced values.
 
     The values include zero, and span plus and minus the matrix's largest magnitude. Each head's matrices have their own
     scale, and biases are kept. The weights stay floats: this shows what rounding does, and saves no memory.
 
     Args:
-        agent: An agent, or a `HookedTransformer` of the shape of one. It is left as it is.
+        agent: An agent, a sorter, or a `HookedTransformer` of the shape of an agent. It is left as it is.
         bits: From 2, which leaves three values, to 16.
         weights: As in `prune`.
 
     Returns:
-        An agent as from `prune`, whose `training.methods` ends in `"quantize"`.
+        A model as from `prune`, whose `training.methods` ends in `"quantize"`.
 
     Example:
         >>> coarse = si.quantize(si.reference_agent(length=4), bits=2)  # tokens 0 and 1 merge, as do 2 and 3
@@ -84,15 +85,16 @@ def quantize(agent: Any, bits: int, *, weights: str = "all") -> Agent:
     return _compressed(agent, weights, rounded, method="quantize", bits=bits)
 
 
-def _compressed(agent: Any, weights: str, change: Callable[[Matrices], Matrices], **record: Any) -> Agent:
-    source, weights = probed_agent(agent), checks.one_of("weights", weights, WEIGHT_GROUPS)
+def _compressed(agent: Any, weights: str, change: Callable[[Matrices], Matrices], **record: Any) -> Agent | Sorter:
+    source = agent if isinstance(agent, Sorter) else probed_agent(agent)
+    weights = checks.one_of("weights", weights, WEIGHT_GROUPS)
     if alteration := source.network.alteration():
-        raise ValueError(f"the new agent would lack a change made to this one: {alteration}. Undo that first.")
+        raise ValueError(f"the new model would lack a change made to this one: {alteration}. Undo that first.")
     arrays = source.network.weights()
     check_finite(arrays)
     chosen = {name: array for name, array in arrays.items() if "W_" in name and WEIGHT_GROUPS[weights] in name}
     if not chosen:
-        raise ValueError(f'this agent has no {weights} weights. Pass weights="all".')
+        raise ValueError(f'this model has no {weights} weights. Pass weights="all".')
     for name, array in chosen.items():
         matrices = array.astype(np.float64).reshape(-1, array.shape[-2] * array.shape[-1])
         arrays[name] = change(matrices).reshape(array.shape).astype(array.dtype)
@@ -105,8 +107,11 @@ def _compressed(agent: Any, weights: str, change: Callable[[Matrices], Matrices]
         settings=earlier.settings | {"compression": steps},
         state={},
     )
+    network = Network(source.network.architecture, arrays)
+    if isinstance(source, Sorter):
+        return Sorter(network, source.adapter, training)
     critic = source.critic_network and source.critic_network.copy()
-    return Agent(Network(source.network.architecture, arrays), source.adapter, training, critic, source.task)
+    return Agent(network, source.adapter, training, critic, source.task)
 
 
 _RANKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
