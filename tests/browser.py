@@ -41,6 +41,72 @@ FIGURE_FAULTS = """() => [...document.querySelectorAll(".js-plotly-plot")].flatM
     return faults.map((fault) => `${name}: ${fault}`);
 })"""
 
+# The items and numbers of explorers that leave their cell or their panel.
+EXPLORER_FAULTS = """(panels) => panels.flatMap((panel) => [...panel.querySelectorAll(".item, .seen, .value, .label")]
+    .filter((part) => {
+        const range = document.createRange();
+        range.selectNodeContents(part);
+        const words = range.getBoundingClientRect();
+        return words.width > 0 && [part.parentElement, panel].some((holder) => {
+            const { left, right } = holder.getBoundingClientRect();
+            return words.left < Math.max(left, 0) - 1 || words.right > Math.min(right, innerWidth) + 1;
+        });
+    }).map((part) => `the explorer's ${part.className} ${part.textContent} is cut`))"""
+
+# Each piece of the text of a page's body, with the box around it.
+TEXTS = """[...document.querySelectorAll(":is(article, body > main) *")]
+    .filter((holder) => holder.checkVisibility({ opacityProperty: true, visibilityProperty: true }))
+    .flatMap((holder) => [...holder.childNodes].filter((node) => node.nodeType === 3 && node.data.trim())
+        .map((node) => {
+            const range = document.createRange();
+            range.selectNodeContents(node);
+            return { holder, words: node.data.trim().slice(0, 40), box: range.getBoundingClientRect() };
+        }))"""
+
+# Text that leaves the screen or a box that hides its overflow, where no scrolling brings it into view.
+CUT_TEXT = f"""() => {TEXTS}.filter(({{ holder, box }}) => {{
+    if (holder.closest("svg")) return false;
+    for (let parent = holder; parent; parent = parent.parentElement) {{
+        const {{ overflowX }} = getComputedStyle(parent);
+        if (/auto|scroll/.test(overflowX)) return false;
+        const {{ left, right }} = overflowX === "visible" ? box : parent.getBoundingClientRect();
+        if (box.left < left - 1 || box.right > right + 1) return true;
+    }}
+    return box.left < -1 || box.right > innerWidth + 1;
+}}).map(({{ words }}) => `${{words}} is cut`)"""
+
+# Text with a contrast under 4 to 1 against what is behind it. In a heatmap, that is the colour of its cell.
+FAINT_TEXT = f"""async () => {{
+    const pixel = new OffscreenCanvas(1, 1).getContext("2d", {{ willReadFrequently: true }});
+    const paint = (fillStyle) => Object.assign(pixel, {{ fillStyle }}).fillRect(0, 0, 1, 1);
+    const luminance = () => [...pixel.getImageData(0, 0, 1, 1).data].slice(0, 3)
+        .map((value) => (value <= 10 ? value / 3294 : ((value / 255 + 0.055) / 1.055) ** 2.4))
+        .reduce((total, value, at) => total + value * [0.2126, 0.7152, 0.0722][at], 0.05);
+    const [faint, pictures] = [new Set(), new Map()];
+    for (const {{ holder, words, box }} of {TEXTS}) {{
+        if (holder.closest(".bartext")) continue;  // Plotly chooses black or white for its bar
+        const layers = [];
+        for (let parent = holder; parent; parent = parent.parentElement) {{
+            layers.unshift(getComputedStyle(parent).backgroundColor);
+        }}
+        ["white", ...layers].forEach(paint);
+        const cells = holder.closest(".hm")?.querySelector("image");
+        if (cells) {{
+            if (!pictures.has(cells)) pictures.set(cells, Object.assign(new Image(), {{ src: cells.href.baseVal }}));
+            const [picture, frame] = [pictures.get(cells), cells.getBoundingClientRect()];
+            await picture.decode();
+            const x = (picture.width * (box.x + box.width / 2 - frame.x)) / frame.width;
+            const y = (picture.height * (box.y + box.height / 2 - frame.y)) / frame.height;
+            pixel.drawImage(picture, Math.floor(x), Math.floor(y), 1, 1, 0, 0, 1, 1);
+        }}
+        const behind = luminance();
+        paint(getComputedStyle(holder)[holder.closest("svg") ? "fill" : "color"]);
+        const contrast = Math.max(behind / luminance(), luminance() / behind);
+        if (contrast < 4) faint.add(`${{words}} has a contrast of ${{contrast.toFixed(1)}}`);
+    }}
+    return [...faint];
+}}"""
+
 
 def chromium_path():
     """The Chromium on PATH. Without one the test is skipped, or fails if SORTINTERP_REQUIRE_BROWSER=1."""
@@ -68,10 +134,14 @@ class Visit:
         return len(views)
 
     def layout_faults(self):
-        """What is cut off or overlaps: a page wider than the screen, or a label of a figure."""
+        """What is cut off or overlaps: a page wider than the screen, its text, or the labels of a view."""
         width = self.page.evaluate("document.documentElement.scrollWidth")
         too_wide = [f"the page is {width} wide"] * (width > self.page.viewport_size["width"])
-        return too_wide + self.page.evaluate(FIGURE_FAULTS)
+        in_explorers = self.page.locator(".panel").evaluate_all(EXPLORER_FAULTS)
+        return too_wide + self.page.evaluate(CUT_TEXT) + self.page.evaluate(FIGURE_FAULTS) + in_explorers
+
+    def faint_text(self):
+        return self.page.evaluate(FAINT_TEXT)
 
     def swipe_up(self, target, pixels=120):
         """Swipe a finger from the middle of `target`, and return how far the page scrolled."""

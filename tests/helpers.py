@@ -43,6 +43,5 @@ def random_network(architecture, seed=0, scale=1.0):
 
 def random_agent(length=5, d_model=8, seed=0, scale=1.0, task=None, **fields):
     """An agent with random weights. `fields` are those of `Architecture`, such as `n_layers` or `d_mlp`."""
-    return Agent(
-        random_network(dataclasses.replace(agent_architecture(length, d_model), **fields), seed, scale), task=task
-    )
+    architecture = agent_architecture(None if task else length, d_model, task=task)
+    return Agent(random_network(dataclasses.replace(architecture, **fields), seed, scale), task=task)

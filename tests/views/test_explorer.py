@@ -3,6 +3,8 @@ import pytest
 
 import sortinterp as si
 from sortinterp.models.folding import fold, softmax
+from sortinterp.views.core.pages import Page
+from tests.browser import DESKTOP, PHONE
 from tests.helpers import outside_agent, random_agent
 
 TYPE_EACH = """(input, lines) => lines.map((line) => {
@@ -12,14 +14,18 @@ TYPE_EACH = """(input, lines) => lines.map((line) => {
         action: Number(panel.dataset.action),
         weights: [...panel.querySelectorAll("[role=slider]")].map((bar) => Number(bar.ariaValueNow)),
         largest: [...panel.querySelectorAll(".gaps .cell")].flatMap((cell, at) => cell.matches(".marked") ? [at] : []),
+        seen: [...panel.querySelectorAll(".seen")].map((item) => item.textContent),
+        verdict: panel.querySelector(".chosen").textContent,
+        loop: [...panel.querySelectorAll(".state")].map((state) => state.textContent.split(" ").map(Number)),
     }));
 })"""
 
 
 @pytest.fixture
 def explore(browser, tmp_path):
-    def open_explorer(agents, sequence=None, **options):
-        return browser.open(si.views.explorer(agents, sequence=sequence).save(tmp_path / "explorer.html"), **options)
+    def open_explorer(agents, sequence=None, rules=False, **options):
+        view = si.views.explorer(agents, sequence=sequence, rules=rules)
+        return browser.open(view.save(tmp_path / "explorer.html"), **options)
 
     return open_explorer
 
@@ -64,7 +70,7 @@ def test_trained_agents_act_and_meet_the_prediction_as_evaluate_says(explore):
         top1 = np.mean([(panel["action"] in panel["largest"]) / len(panel["largest"]) for panel in panels])
         assert top1 == pytest.approx(si.evaluate(agent, sequences).top1)
         scores = si.evaluate(agent)
-        assert f"accuracy {scores.accuracy:.3f}, order {scores.order:.2f}" in detail
+        assert f"accuracy {scores.accuracy:.3f}, attention order {scores.order:.2f}" in detail
         assert ("reversed" in detail) == (scores.orientation < 0)
 
 
@@ -167,19 +173,100 @@ def test_it_works_by_keyboard_alone(explore):
         np.testing.assert_array_equal(weights(page), before)
 
 
-@pytest.mark.parametrize("length", [6, 10])
-def test_it_fits_a_phone(explore, length):
-    agents = {"n" * 80: si.reference_agent(length), "other": si.reference_agent(length)}
-    with explore(agents, width=320, has_touch=True, is_mobile=True) as visit:
+def test_each_agent_moves_and_is_judged_on_its_own_task(explore):
+    rotate_or_swap = [[1, 2, 3, 4, 0], [1, 0, 2, 3, 4]]
+    agents = [
+        random_agent(task=si.SwapTask(5, moves), scale=3) for moves in ("adjacent", "any", "prefix", rotate_or_swap)
+    ]
+    sequences = si.permutations(5)[::2]
+    with explore(agents) as visit:
+        shown = typed(visit.page, sequences)
+        visit.page.get_by_role("button", name="Step").click()
+        reached = [items(visit.page, panel) for panel in range(len(agents))]
+    assert reached == [agent.sort(sequences[-1]).states[1] for agent in agents]
+    for agent, panels in zip(agents, zip(*shown, strict=True), strict=True):
+        actions = agent.act(sequences)
+        assert [panel["action"] for panel in panels] == actions.tolist()
+        correct = agent.task.correct(sequences)[np.arange(len(actions)), actions]
+        assert 0 < correct.mean() < 1
+        assert ["a correct" in panel["verdict"] for panel in panels] == correct.tolist()
+        assert all(bool(panel["largest"]) == (agent.task.swaps is not None) for panel in panels)
+        for panel, course in zip(panels, agent.sort(sequences), strict=True):
+            loop = [] if course.sorted else course.states[course.states.index(course.states[-1]) : -1]
+            assert panel["loop"] == loop[:6]
+
+
+def test_on_a_noisy_task_the_agent_acts_on_what_it_is_shown_to_see(explore):
+    agent = random_agent(task=si.SwapTask(5, noise=0.5, hidden=0.25), scale=3)
+    states = np.tile(si.permutations(5), (2, 1))
+    with explore(agent) as visit:
+        visit.page.evaluate("let s = 1; Math.random = () => (s = (s * 48271) % 2147483647) / 2147483647; null")
+        panels = [panel for (panel,) in typed(visit.page, states)]
+    seen = np.array([[5 if item == "?" else int(item) for item in panel["seen"]] for panel in panels])
+    actions = agent.policy()(seen).argmax(axis=1)
+    assert [panel["action"] for panel in panels] == actions.tolist()
+    correct = agent.task.correct(states)[np.arange(len(states)), actions]
+    assert ["a correct" in panel["verdict"] for panel in panels] == correct.tolist()
+    assert [(seen == 5).mean(), (seen == states).mean()] == pytest.approx([0.25, 0.75 * (0.5 + 0.5 / 5)], abs=0.05)
+    assert not any(panel["loop"] for panel in panels)
+
+
+def test_a_loop_is_told_at_once_and_each_rule_stands_beside_the_choice(explore):
+    agents, start = [si.load("agent-narrow"), si.load("agent-unordered")], [3, 1, 2, 6, 5, 4]
+    states = agents[0].sort(start).states
+    with explore(agents, start, rules=True) as visit:
         page = visit.page
-        assert page.evaluate("document.documentElement.scrollWidth") == 320
-        first, second = (panel.bounding_box() for panel in page.locator(".panel").all())
-        assert second["y"] >= first["y"] + first["height"]
-        fits = page.locator(".scroller").first.evaluate("(chart) => chart.scrollWidth <= chart.clientWidth")
-        assert fits == (length == 6)
-        before = weights(page)
-        page.get_by_role("slider").first.tap(position={"x": 5, "y": 5})
-        assert weights(page)[0] > before[0]
+        assert page.locator(".verdict .rule").all_inner_texts() == [
+            f"Rule: {si.explain(agent).headline}." for agent in agents
+        ]
+        loops = page.locator(".loop").all_inner_texts()
+    assert loops[0].startswith("Left to itself it never sorts")
+    assert loops[0].splitlines()[1:] == [" ".join(map(str, each)) for each in states[states.index(states[-1]) : -1]]
+    assert loops[1] == ""
+
+
+def test_back_undoes_the_step_of_the_agent_that_made_it(explore):
+    agents, start = [si.reference_agent(4), si.reference_agent(4)], [1, 2, 4, 3]
+    with explore(agents, start) as visit:
+        page = visit.page
+        step, back = (page.get_by_role("button", name=name) for name in ("Step", "Back"))
+        page.get_by_role("slider").nth(4).press("End")  # the second agent now goes wrong, and takes longer
+        course = [[items(page, 0), items(page, 1)]]
+        while step.is_enabled():
+            step.click()
+            course.append([items(page, 0), items(page, 1)])
+        assert len(course) == 4
+        assert course[1] == [[1, 2, 3, 4], [2, 1, 4, 3]]
+        for earlier in course[-2::-1]:
+            back.click()
+            assert [items(page, 0), items(page, 1)] == earlier
+        assert back.is_disabled()
+
+
+@pytest.mark.parametrize("screen", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_every_item_and_number_is_in_view(browser, tmp_path, screen):
+    report, long_numbers = Page("Explorers"), [-123456.789, 1e-7, 2**53, 0.1 + 0.2, 5, 1000000]
+    for length, sequence in [(6, long_numbers), (16, None)]:
+        agents = {
+            "n" * 80: si.reference_agent(length),
+            "any swaps": random_agent(task=si.SwapTask(length, "any", hidden=0.1)),
+        }
+        report.view(si.views.explorer(agents, sequence=sequence, rules=False))
+    with browser.open(report.save(tmp_path / "explorers.html"), **screen) as visit:
+        assert visit.page.locator(".item").count() == 2 * (6 + 16)
+        assert visit.layout_faults() == []
+
+
+def test_scrolling_never_edits_and_a_tap_does(explore):
+    with explore([si.reference_agent(6)] * 3, **PHONE) as visit:
+        page = visit.page
+        before, bar = weights(page), page.get_by_role("slider").nth(6)
+        assert visit.swipe_up(bar) > 50
+        bar.hover()
+        page.mouse.wheel(0, 100)
+        np.testing.assert_array_equal(weights(page), before)
+        bar.tap(position={"x": 5, "y": 5})
+        assert weights(page)[6] > before[6]
 
 
 @pytest.mark.parametrize(
@@ -188,6 +275,7 @@ def test_it_fits_a_phone(explore, length):
         ([], None, "at least one agent"),
         ([si.reference_agent(4), si.reference_agent(5)], None, "Agent 1 sorts 4, Agent 2 sorts 5"),
         ({"deep": random_agent(n_layers=2)}, None, "'deep' cannot be folded: it has 2 layers"),
+        (si.Agent.from_policy(np.diff, task=si.SwapTask(3)), None, "it is a function.*views.episode shows any"),
         (si.reference_agent(3), [1, 1, 2], "1 appears twice"),
         (si.reference_agent(3), [1, 2, np.inf], "finite"),
         (si.reference_agent(3), [[1, 3, 2], [3, 2, 1]], "one sequence, but got 2"),

@@ -109,23 +109,27 @@ def test_on_a_phone_figures_fit_and_a_swipe_scrolls(browser, tmp_path):
         assert visit.layout_faults() == []
 
 
-def test_the_harness_notices_labels_that_are_cut_or_overlap(browser, tmp_path):
+def test_the_harness_notices_text_that_is_cut_covered_or_faint(browser, tmp_path):
     figure = new_figure("far too long " * 30).add_scatter(x=[0, 1], y=[0, 1])
     figure.update_xaxes(tickvals=[0.5, 0.501], ticktext=["one", "other"], tickangle=0)
-    with browser.open(figure.save(tmp_path / "bad.html"), **DESKTOP) as visit:
-        cut, overlap = sorted(visit.layout_faults(), reverse=True, key=len)
-    assert cut.endswith("is cut")
-    assert overlap.endswith("other is on one")
+    cells = heatmap("cells", Grid([[0, 1]], "ab", "r", "x", "y"), "measure").update_coloraxes(colorscale="Greys")
+    report = Page("Bad").view(figure).view(cells).view(si.views.explorer(AGENT, sequence=[1, 2, 4, 333], rules=False))
+    with browser.open(report.code("1234567890").save(tmp_path / "bad.html"), **DESKTOP) as visit:
+        visit.page.add_style_tag(content="pre { width: 3ch; overflow: hidden } footer { color: silver }")
+        visit.page.get_by_text("333").first.evaluate("(item) => item.style = 'font-size: 200px; white-space: pre'")
+        text, ticks, title, item = visit.layout_faults()
+        cell, footer = visit.faint_text()
+    assert (text, item) == ("1234567890 is cut", "the explorer's item 333 is cut")
+    assert title.endswith("is cut")
+    assert ticks.endswith("other is on one")
+    assert cell == "1.00 has a contrast of 1.0"
+    assert footer.startswith("Made with")
 
 
 def luminance(colour):
     channels = np.array(list(bytes.fromhex(colour[1:]))) / 255
     linear = np.where(channels <= 0.04045, channels / 12.92, ((channels + 0.055) / 1.055) ** 2.4)
-    return linear @ [
-        0.2126,
-        0.7152,
-        0.0722,
-    ]
+    return linear @ [0.2126, 0.7152, 0.0722]
 
 
 @pytest.mark.parametrize("values", [[0, 1], [-1, 1]])

@@ -7,6 +7,7 @@ from sortinterp import rasp
 from sortinterp.models.folding import softmax
 from sortinterp.models.trained import Training
 from sortinterp.views.core.pages import Page
+from tests.browser import PHONE
 from tests.helpers import random_agent
 
 SEQUENCE, TOKENS = [3, 1, 2, 5, 4], [2, 0, 1, 4, 3]
@@ -33,6 +34,7 @@ def bare_logits(agent):
     return agent.model(agent.on_device(np.array([TOKENS])))[0].detach().numpy()
 
 
+@pytest.mark.filterwarnings("ignore:the clean and corrupted runs")  # a random agent seldom changes its move
 def test_patching_puts_each_value_in_its_cell_whatever_the_row_order(deep):
     def lead(logits):
         return logits[:, 0, 0] - logits[:, 0, 1]
@@ -71,7 +73,11 @@ def test_attribution_totals_are_the_logits(deep):
 def test_compiled_models_with_words_and_with_numbers():
     words = rasp.compile(rasp.reverse(), vocab=["<b>", "x"], max_length=3)
     assert list(si.views.logit_lens(si.logit_lens(words, ["<b>", "x"])).data[0].text[-1]) == ["x", "&lt;b&gt;"]
-    assert si.views.patching(si.ablate(words, ["x", "<b>"])).layout.xaxis.ticktext == ("BOS", "0", "1")
+    assert si.views.patching(si.ablate(words, ["x", "<b>"])).layout.xaxis.ticktext == (
+        "-1: BOS",
+        "0: x",
+        "1: &lt;b&gt;",
+    )
     assert si.views.circuits(si.circuits(words)).layout.xaxis.ticktext == ("BOS", "&lt;b&gt;", "x")
     shares = rasp.compile(rasp.frac_prevs(rasp.tokens == "x"), vocab=["x", "y"], max_length=3)
     for probe, view in [(si.logit_lens, si.views.logit_lens), (si.logit_attribution, si.views.logit_attribution)]:
@@ -80,13 +86,20 @@ def test_compiled_models_with_words_and_with_numbers():
 
 def test_the_hand_built_circuits_are_a_ramp_and_a_difference():
     figure = si.views.circuits(si.circuits(si.reference_agent(3)))
-    qk_token, qk_position, ov_token, ov_position = (panel.z for panel in figure.data)
+    qk_token, qk_position, ov_token, ov_position, _, _ = (panel.z for panel in figure.data)
     np.testing.assert_allclose(qk_token, [[-1, 0, 1]] * 3, atol=1e-6)
     np.testing.assert_allclose(ov_position, [[9, 0], [-9, 9], [0, -9]])
     assert not qk_position.any()
     assert not ov_token.any()
     scales = [figure.layout[panel.coloraxis] for panel in figure.data]
-    np.testing.assert_allclose([(scale.cmin, scale.cmax) for scale in scales], [(-1, 1)] * 2 + [(-9, 9)] * 2)
+    np.testing.assert_allclose([(scale.cmin, scale.cmax) for scale in scales], [(-1, 1)] * 2 + [(-9, 9)] * 4)
+
+
+def test_the_direct_panels_hold_the_logits_of_an_agent_whose_head_is_silent():
+    agent = random_agent()
+    agent.model.blocks[0].attn.W_O.data.zero_()
+    *_, by_token, rest = (panel.z for panel in si.views.circuits(si.circuits(agent)).data)
+    np.testing.assert_allclose(by_token[TOKENS[-1]] + rest[-2:].sum(axis=0), agent.logits(SEQUENCE), atol=1e-5)
 
 
 def test_charts_hold_their_tables_numbers():
@@ -103,6 +116,14 @@ def test_charts_hold_their_tables_numbers():
     for name, column in {"this model": "accuracy", "untrained model": "untrained_accuracy"}.items():
         shown = np.concatenate([trace.y for trace in figure.select_traces({"name": name})])
         np.testing.assert_array_equal(shown, probes[column])
+
+
+def test_probes_of_ones_own_targets_keep_their_names_and_their_kind_of_score():
+    table = si.linear_probe(random_agent(), targets={"<order>": lambda x: x[0] > x[1], "token": lambda x: x[0] / 2})
+    figure = si.views.linear_probe(table)
+    assert [note.text for note in figure.layout.annotations] == ["&lt;order&gt;", "token"]
+    assert [trace.y[0] for trace in figure.select_traces({"name": "this model"})] == [table.accuracy[0], table.r2[1]]
+    assert figure.layout.yaxis2.title.text == "held-out r²"
 
 
 def test_an_agent_without_failures_gets_panels_that_say_so():
@@ -143,20 +164,11 @@ def test_every_figure_is_drawn_with_a_height_and_axes_in_words(browser, tmp_path
         assert figure.layout.xaxis.title.text
         assert figure.layout.yaxis.title.text
         report.view(figure)
-    clipped = """(plot) => {
-        const frame = plot.querySelector(".main-svg").getBoundingClientRect();
-        return [...plot.querySelectorAll(".infolayer text, .xtick text, .ytick text")].filter((label) => {
-            const { left, right, top, bottom, width } = label.getBoundingClientRect();
-            return width > 0 && (left < frame.left - 2 || right > frame.right + 2
-                || top < frame.top - 2 || bottom > frame.bottom + 2);
-        }).map((label) => label.textContent);
-    }"""
-    with browser.open(report.save(tmp_path / "all.html"), width=400) as visit:
+    with browser.open(report.save(tmp_path / "all.html"), **PHONE) as visit:
         assert visit.wait_for_views() == len(figures)
-        assert visit.page.evaluate("document.documentElement.scrollWidth") == 400
+        assert visit.layout_faults() == []
         for plot in visit.page.locator(".sortinterp-view").all():
             assert plot.locator(".point, .violin, .js-line, .hm image").count() > 0
-            assert plot.evaluate(clipped) == []
 
 
 @pytest.mark.parametrize(

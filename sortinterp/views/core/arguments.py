@@ -12,6 +12,7 @@ from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.swap import SwapTask
 
 T = TypeVar("T")
+BLANK = "?"  # the label of a hidden item
 
 
 def one_sequence(sequence: Any) -> Shaped[np.ndarray, "1 length"]:
@@ -34,19 +35,34 @@ def spelled(sequence: Iterable[Any]) -> str:
     return " ".join(map(label, sequence))
 
 
-def token_labels(adapter: Adapter, sequence: Iterable[Any]) -> list[str]:
-    """A label for each token that the model reads: any BOS, and then the items."""
-    return ["BOS"] * len(adapter.prefix) + [label(value) for value in sequence]
+def item_labels(adapter: Adapter, sequence: Shaped[np.ndarray, " length"]) -> list[str]:
+    """A label for each item of an input, as it was given."""
+    items = [label(value) for value in sequence]
+    if adapter.ranked and len(adapter.vocab) > adapter.max_length:  # its task hides items
+        return np.where(adapter.indices(sequence[None])[0] == adapter.max_length, BLANK, items).tolist()
+    return items
 
 
-def position_label(position: int) -> str:
-    return "BOS" if position < 0 else str(position)
+def token_labels(adapter: Adapter, sequence: Shaped[np.ndarray, " length"]) -> list[str]:
+    """A label for each token that the model reads: the items, and any BOS, target, separator and answer."""
+    labels = [label(each) for each in adapter.token_labels(adapter.encode(sequence[None]))[0]]
+    labels[adapter.item_slice(len(labels))] = item_labels(adapter, sequence)
+    return labels
 
 
 def move_words(task: SwapTask, action: int, items: Sequence[Any]) -> str:
     """What a move does to `items`, such as `Swaps 3 and 1`."""
-    left, right = task.swaps[action]
-    return f"Swaps {label(items[left])} and {label(items[right])}"
+    if task.swaps is not None:
+        return f"Swaps {' and '.join(label(items[at]) for at in task.swaps[action])}"
+    move, moved = task.table[action], moved_positions(task, action)
+    span = np.arange(moved[0], moved[-1] + 1) if len(moved) else moved
+    if len(span) and (move[span] == span[::-1]).all():
+        return f"Reverses {spelled(items[at] for at in span)}"
+    return f"Makes {task.move_names[action]}"
+
+
+def moved_positions(task: SwapTask, action: int) -> np.ndarray:
+    return np.flatnonzero(task.table[action] != np.arange(task.length))
 
 
 def probe_table(table: Any, source: str, columns: Iterable[str]) -> pd.DataFrame:

@@ -95,7 +95,7 @@ def colour_scale(
 
 def _is_written(grid: Grid, columns: int) -> bool:
     most = _MOST_WRITTEN_COLUMNS * (1 if grid.cells is None else 2)
-    return len(grid.columns) * columns <= most and len(grid.rows) <= 24
+    return len(grid.columns) * columns <= most and len(grid.rows) <= most
 
 
 def _ticks(labels: Sequence[Any], most: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Views of what activations do and hold: patching, the logit lens, logit attribution and linear probes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,23 @@ import pandas as pd
 
 from sortinterp import checks
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, position_label, probe_table
+from sortinterp.views.core.arguments import label, probe_table
 from sortinterp.views.core.figures import Figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
 
 _METRICS = {"kl": "KL divergence from the unaltered run", "logit_diff": "logit difference"}
+_MOST_NEURONS = 24
 _SITES = {
     "resid_pre": "Residual stream before the layer",
     "resid_mid": "Residual stream after attention",
     "resid_post": "Residual stream after the layer",
     "attn_out": "Attention output",
+    "mlp_pre": "Neurons before the nonlinearity",
+    "mlp_post": "Neurons",
     "mlp_out": "MLP output",
+    "q_input": "Input of the queries",
+    "k_input": "Input of the keys",
+    "v_input": "Input of the values",
     "q": "Queries",
     "k": "Keys",
     "v": "Values",
@@ -30,6 +35,10 @@ _PROBE_SERIES = {
     "chance": ("chance", {"color": theme.GREY, "symbol": "line-ew-open", "size": 14, "line_width": 2}),
     "untrained_accuracy": ("untrained model", {"color": theme.ORANGE, "symbol": "diamond", "size": 13}),
     "accuracy": ("this model", {"color": theme.BLUE, "size": 8}),
+}
+_STANDARD_TARGETS = {
+    "order": ("Which of two items is larger", "pair of positions"),
+    "token": ("Which item is at a position", "position"),
 }
 _STAGES = {"resid_pre": "embedding", "resid_mid": "attention {layer}", "resid_post": "layer {layer}"}
 _COMPONENTS = {
@@ -43,27 +52,44 @@ _COMPONENTS = {
 
 
 def patching(table: pd.DataFrame) -> Figure:
-    """A table from `patch` or `ablate`, by position and layer or head, with a panel for each site.
+    """A table from `patch` or `ablate`, by position and layer, head or neuron, with a panel for each site.
 
-    Where the table has a row for each pair or input, their mean is drawn.
+    Where the table has a row for each pair or input, their mean is drawn. Of many neurons, the 24 that depart most
+    from the typical effect are drawn. A position is labelled with its token if all inputs have the same one there.
 
     Example:
         >>> table = si.patch(si.reference_agent(length=4), [1, 2, 4, 3], [2, 1, 3, 4], site=["k", "v"])
         >>> figure = si.views.patching(table)
     """
     table = probe_table(table, "sortinterp.patch or sortinterp.ablate", ["site", "layer", "head", "position", "value"])
-    grids = []
-    for site, rows in table.groupby("site", sort=False):
-        by_head = rows["head"].notna().any()
-        values = _pivot(rows.sort_values(["layer", "head", "position"]), ["layer", "head"], "position", "value")
-        names = [f"{layer}.{head:.0f}" if by_head else layer for layer, head in values.index]
-        positions, y = [position_label(int(at)) for at in values.columns], "layer.head" if by_head else "layer"
-        grids.append(Grid(values, positions, names, "position", y, _SITES.get(str(site), str(site))))
+    grids = [_site_grid(rows, _SITES.get(str(site), str(site))) for site, rows in table.groupby("site", sort=False)]
+    grids = [_with_tokens(grid, table) for grid in grids]
     metric = table.attrs.get("metric", "value of the metric")
     measure = _METRICS.get(metric, metric.replace("_", " "))
     diverging = True if metric == "logit_diff" else False if metric == "kl" else None
     subtitle = "Each cell is a run in which only that activation is replaced."
-    return heatmap("The effect of each activation", grids, measure, subtitle=subtitle, diverging=diverging, columns=2)
+    scale: dict[str, Any] = {"diverging": diverging, "limits": (0, 1) if metric == "accuracy" else None}
+    return heatmap("The effect of each activation", grids, measure, subtitle=subtitle, columns=2, **scale)
+
+
+def _site_grid(rows: pd.DataFrame, title: str) -> Grid:
+    keys = ["layer", *(unit for unit in ("head", "neuron") if unit in rows and rows[unit].notna().any())]
+    values = _pivot(rows.sort_values([*keys, "position"]), keys, "position", "value").sort_index(axis=1)
+    if "neuron" in keys and len(values) > _MOST_NEURONS:
+        title += f": top {_MOST_NEURONS} of {len(values):,}"
+        departures = (values - values.median(axis=None)).abs().max(axis=1)
+        values = values.loc[departures.nlargest(_MOST_NEURONS).index]
+    names = [".".join(map(label, each)) for each in values.index.to_frame().to_numpy()]
+    return Grid(values, list(values.columns), names, "position", ".".join(keys), title)
+
+
+def _with_tokens(grid: Grid, table: pd.DataFrame) -> Grid:
+    """A grid whose columns are positions, with each one's token where the table names it."""
+    tokens = table.attrs.get("tokens", {})
+    if not any(at in tokens for at in grid.columns):
+        return grid
+    columns = [f"{at}: {label(tokens[at])}" if at in tokens else at for at in grid.columns]
+    return grid._replace(columns=columns, x="position: token")
 
 
 def logit_lens(table: pd.DataFrame, *, input: int | None = None) -> Figure:
@@ -84,11 +110,11 @@ def logit_lens(table: pd.DataFrame, *, input: int | None = None) -> Figure:
     rows = rows.assign(row=[_STAGES[site].format(layer=at) for at, site in zip(rows.layer, rows.site, strict=True)])
     title = f"The logit lens{which}"
     if rows.probability.isna().all():
-        return heatmap(title, _grid(rows, "position", "logit", "read after", position_label), "numerical output")
+        return heatmap(title, _grid(rows, "position", "logit", "read after"), "numerical output")
     if rows.position.nunique() == 1:
         return heatmap(title, _grid(rows, "output", "probability", "read after"), "probability", limits=(0, 1))
     likeliest = rows.loc[rows.groupby(["row", "position"], sort=False).probability.idxmax()]
-    grid = _grid(likeliest, "position", "probability", "read after", position_label)
+    grid = _grid(likeliest, "position", "probability", "read after")
     cells = _pivot(likeliest.assign(output=likeliest.output.map(label)), ["row"], "position", "output", "first")
     subtitle = "Each cell names the likeliest output, were the model to stop there."
     return heatmap(title, grid._replace(cells=cells.to_numpy()), "its probability", subtitle=subtitle, limits=(0, 1))
@@ -115,7 +141,7 @@ def logit_attribution(table: pd.DataFrame, *, input: int | None = None) -> Figur
     if rows.position.nunique() == 1:
         grid = _grid(rows, "output", "logit", "component")
     elif rows.output.nunique() == 1:
-        grid = _grid(rows, "position", "logit", "component", position_label)
+        grid = _grid(rows, "position", "logit", "component")
     else:
         grid, subtitle = _chosen_outputs(rows), "What each component adds to the chosen output, above the mean output."
     values = np.asarray(grid.values)
@@ -131,8 +157,8 @@ def _chosen_outputs(rows: pd.DataFrame) -> Grid:
     chosen = _pivot(rows, ["position"], "output", "logit", "sum").idxmax(axis=1)
     centred = rows.assign(logit=rows.logit - rows.groupby(["row", "position"]).logit.transform("mean"))
     kept = centred[rows.output == rows.position.map(chosen)]
-    grid = _grid(kept, "position", "logit", "component", lambda position: f"{position}: {chosen[position]}")
-    return grid._replace(x="position: chosen output")
+    grid = _grid(kept, "position", "logit", "component")
+    return grid._replace(columns=[f"{at}: {chosen[at]}" for at in kept.position.unique()], x="position: chosen output")
 
 
 def _one_input(table: pd.DataFrame, number: int | None) -> tuple[pd.DataFrame, str]:
@@ -153,31 +179,47 @@ def _pivot(table: pd.DataFrame, rows: list[str], column: str, value: str, how: s
     return pd.DataFrame(matrix.to_numpy(), table.drop_duplicates(rows).set_index(rows).index, header)
 
 
-def _grid(table: pd.DataFrame, column: str, value: str, y: str, name: Callable[[Any], str] = label) -> Grid:
+def _grid(table: pd.DataFrame, column: str, value: str, y: str) -> Grid:
     """The heatmap of `value` by the table's columns `row` and `column`."""
     values = _pivot(table, ["row"], column, value)
-    return Grid(values, [name(each) for each in values.columns], list(values.index), column, y)
+    if column == "position":
+        return _with_tokens(Grid(values, list(values.columns), list(values.index), column, y), table)
+    return Grid(values, [label(each) for each in values.columns], list(values.index), column, y)
 
 
 def linear_probe(table: pd.DataFrame) -> Figure:
-    """A table from `linear_probe`: each probe's held-out accuracy, beside an untrained model's and chance.
+    """A table from `linear_probe`: each probe's held-out score, beside an untrained model's and chance.
 
     Example:
         >>> figure = si.views.linear_probe(si.linear_probe(si.reference_agent(length=4)))
     """
     table = probe_table(table, "sortinterp.linear_probe", ["target", "position", "other", *_PROBE_SERIES])
-    targets = [(target == "order", rows) for target, rows in table.groupby("target", sort=False)]
+    targets = {str(target): rows for target, rows in table.groupby("target", sort=False)}
+    are_numbers = ["r2" in rows and rows.r2.notna().any() for rows in targets.values()]
+    # Only the standard targets include pairs. A user's own may have the same names.
+    known = _STANDARD_TARGETS if table.other.notna().any() else {}
+    words = [known.get(name, (name, "position")) for name in targets]
+    read = table.attrs
     figure, places = new_panels(
-        "Linear probes of the last position",
-        ["Which of two items is larger" if paired else "Which item is at a position" for paired, _ in targets],
-        ["pair of positions" if paired else "position" for paired, _ in targets],
-        "held-out accuracy",
+        "Linear probes",
+        [title for title, _ in words],
+        [x if rows.position.notna().any() else "target" for (_, x), rows in zip(words, targets.values(), strict=True)],
+        ["held-out r²" if each else "held-out accuracy" for each in are_numbers],
+        subtitle=f"Read from {read['site']} of layer {read['layer']}, at position {read['at']}."
+        if "at" in read
+        else "",
         columns=1,
         panel_height=190,
     )
-    for (paired, rows), place in zip(targets, places, strict=True):
-        x = [f"{at}, {other}" if paired else str(at) for at, other in zip(rows.position, rows.other, strict=True)]
+    for (target, rows), is_number, place in zip(targets.items(), are_numbers, places, strict=True):
+        pairs = zip(rows.position, rows.other, strict=True)
+        x = [", ".join(str(at) for at in pair if pd.notna(at)) or theme.text(target) for pair in pairs]
         for column, (name, marker) in _PROBE_SERIES.items():
-            legend = {"name": name, "legendgroup": name, "showlegend": place is places[0]}
-            figure.add_scatter(x=x, y=rows[column], mode="markers", marker=marker, **legend, **place)
-    return figure.update_xaxes(type="category").update_yaxes(**theme.PERCENT_AXIS, hoverformat=".1%")
+            y = rows[column.replace("accuracy", "r2") if is_number else column]
+            is_new = name not in [trace.name for trace in figure.data]
+            if y.notna().any():
+                legend = {"name": name, "legendgroup": name, "showlegend": is_new}
+                figure.add_scatter(x=x, y=y, mode="markers", marker=marker, **legend, **place)
+        scale = {"rangemode": "tozero"} if is_number else theme.PERCENT_AXIS | {"hoverformat": ".1%"}
+        figure.update_yaxes(**scale, **place)
+    return figure.update_xaxes(type="category")

@@ -1,5 +1,6 @@
 """Views of one agent: its last attention row, causal tests, failures and head ablations."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,16 +9,23 @@ import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
 from sortinterp.models.agent import Agent
-from sortinterp.probes.agents import observations as metrics
+from sortinterp.probes.agents import observations
 from sortinterp.probes.agents.failures import Failures
-from sortinterp.probes.agents.observations import raw_orders
 from sortinterp.probes.hooks import chosen_heads, probed_agent, read
-from sortinterp.probes.inputs import unsorted_starts
-from sortinterp.tasks.inputs import as_batch, ranks
+from sortinterp.probes.inputs import draw_inputs
+from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.permutations import permutations
 from sortinterp.tasks.swap import SwapTask
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, move_words, one_sequence, probe_result, probe_table, spelled
+from sortinterp.views.core.arguments import (
+    item_labels,
+    move_words,
+    moved_positions,
+    one_sequence,
+    probe_result,
+    probe_table,
+    spelled,
+)
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.theme import text
@@ -30,6 +38,7 @@ _ABLATION_PANELS = {
     "changed": "Choices that change without the head",
 }
 _ABLATION_NULLS = {"accuracy": "all heads", "accuracy_no_heads": "no heads"}
+_ABLATION_AXES = {"swap": "move that the whole agent chooses", "position": "output position"}
 _VIOLIN_SAMPLES = 2_000
 
 
@@ -43,12 +52,14 @@ class OrderedHead(NamedTuple):
 
 
 def ordered_head(agent: Agent, layer: int | None = None, head: int | None = None) -> OrderedHead:
-    """The best-ordered head among those allowed. Cheaper than `evaluate`, which also plays every sort to its end."""
-    allowed, names = chosen_heads(agent, layer, head), head_names(agent)
-    raw = raw_orders(agent, unsorted_starts(agent).ranks)
-    place = allowed[metrics.best_head(raw[allowed])]
+    """The best-ordered head among those allowed. The user's own environment has no order, and gets the first."""
+    if isinstance(agent.task, SwapTask):
+        place, raw = observations.ordered_head(agent, layer, head)
+    else:
+        place, raw = chosen_heads(agent, layer, head)[0], math.nan
+    names = head_names(agent)
     words = f" ({names[place]})" if len(names) > 1 else ""
-    return OrderedHead(place, max(raw[place], 1 - raw[place]), metrics.orientation(raw[place]), words)
+    return OrderedHead(place, max(raw, 1 - raw), observations.orientation(raw), words)
 
 
 def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = None, head: int | None = None) -> Figure:
@@ -56,7 +67,8 @@ def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = No
 
     Args:
         agent: The agent.
-        inputs: A batch. By default every unsorted permutation up to length 6, and 2,000 seeded samples beyond.
+        inputs: A batch. By default every unsorted permutation up to length 6; beyond that, or on a task with noise or
+            hidden items, 2,000 seeded samples.
         layer: The layer to show.
         head: The head to show. Among the heads that `layer` and `head` allow, the best-ordered is taken.
 
@@ -64,31 +76,37 @@ def attention_by_token(agent: Any, inputs: Any = None, *, layer: int | None = No
         >>> figure = si.views.attention_by_token(si.reference_agent(length=6))
     """
     subject = probed_agent(agent)
-    length, sampled = subject.length, inputs is None and subject.length > 6
-    if inputs is None:
-        inputs = permutations(length, samples=_VIOLIN_SAMPLES if sampled else None)
-    tokens = ranks(as_batch(inputs).values, length)
-    shown = ordered_head(subject, layer, head)
-    by_token = np.take_along_axis(_last_rows(subject, tokens, shown), tokens.argsort(axis=1), axis=1)
+    task, shown, is_sorting = subject.task, ordered_head(subject, layer, head), isinstance(subject.task, SwapTask)
+    sampled = inputs is None and (not is_sorting or task.is_noisy or task.length > 6)
+    if sampled:
+        tokens = draw_inputs(subject, np.random.default_rng(0), _VIOLIN_SAMPLES)
+    else:
+        tokens = subject.adapter.indices(permutations(task.length) if inputs is None else as_batch(inputs).values)
+    rows, met = _last_rows(subject, tokens, shown), np.unique(tokens)
     figure = new_figure(
         f"Last-row attention by token{shown.words}",
-        "token (0 is the smallest item)",
+        "token" + " (0 is the smallest item)" * is_sorting,
         "attention weight",
-        subtitle=f"Over {len(tokens):,} {'sampled ' * sampled}input{'s' * (len(tokens) > 1)}. "
-        "If attention encodes the order, the violins rise or fall from left to right.",
+        subtitle=f"Over {len(tokens):,} {'sampled ' * sampled}input{'s' * (len(tokens) > 1)}."
+        + " If attention encodes the order, the violins rise or fall from left to right." * is_sorting,
     )
-    for token, weights in enumerate(by_token.T):
-        figure.add_trace(_violin(token, weights))
-    add_line(figure, np.arange(length), by_token.mean(axis=0), "mean", colour=theme.VERMILION)
-    return figure.update_xaxes(dtick=1 + length // 33, showgrid=False).update_yaxes(rangemode="tozero")
+    is_item = (met < task.length) | (not is_sorting)
+    figure.add_traces([_violin(token, rows[tokens == token]) for token in met.tolist()])
+    means = [rows[tokens == token].mean() for token in met[is_item]]
+    add_line(figure, met[is_item], means, "mean", colour=theme.VERMILION)
+    ticks = np.where(is_item, met.astype(str), "hidden")
+    figure.update_xaxes(tickvals=met.tolist(), ticktext=ticks.tolist(), showgrid=False)
+    return figure.update_yaxes(rangemode="tozero")
 
 
 def last_row(agent: Any, sequence: Any, *, layer: int | None = None, head: int | None = None) -> Figure:
-    """The last attention row over the items of one sequence, with the largest gap and the chosen swap marked.
+    """The last attention row over the items of one sequence, with the largest gap and the chosen move marked.
+
+    Only swaps have gaps.
 
     Args:
         agent: The agent.
-        sequence: The input.
+        sequence: The input; on a task with noise or hidden items, what the agent sees.
         layer: The layer to show.
         head: The head to show. Among the heads that `layer` and `head` allow, the best-ordered is taken.
 
@@ -96,25 +114,38 @@ def last_row(agent: Any, sequence: Any, *, layer: int | None = None, head: int |
         >>> figure = si.views.last_row(si.reference_agent(length=6), [3, 1, 2, 6, 4, 5])
     """
     subject, values = probed_agent(agent), one_sequence(sequence)
-    tokens, names = ranks(values, subject.length), [label(value) for value in values[0]]
-    shown = ordered_head(subject, layer, head)
-    (row,), action = _last_rows(subject, tokens, shown), subject.act(tokens[0])
-    pairs = subject.task.swaps
-    gaps = shown.orientation * (row[pairs[:, 0]] - row[pairs[:, 1]])
-    largest = np.flatnonzero(gaps == gaps.max())
+    task, shown, tokens = subject.task, ordered_head(subject, layer, head), subject.adapter.indices(values)
+    names = item_labels(subject.adapter, values[0])
+    (row,), action = _last_rows(subject, tokens, shown), int(subject.policy()(tokens).argmax())
+    if isinstance(task, SwapTask):
+        subtitle = move_words(task, action, names) + _merit(task, tokens[0], action)
+        marks = [_move_mark(moved_positions(task, action), 1.12 * row.max(), "move" if task.swaps is None else "swap")]
+    else:
+        subtitle, marks = f"Takes {task.move_names[action]}", []
+    if isinstance(task, SwapTask) and task.swaps is not None:
+        gaps = shown.orientation * (row[task.swaps[:, 0]] - row[task.swaps[:, 1]])
+        largest = np.flatnonzero(gaps == gaps.max())
+        marks.insert(0, _gap_marks(row, task.swaps[largest]))
+        place = "not at" if action not in largest else "at" if len(largest) == 1 else "tied for"
+        direction = "Gaps are drops" if shown.orientation > 0 else "Its order is reversed, so gaps are rises"
+        subtitle += f", {place} the largest gap. {direction} to the right"
 
-    figure = new_figure(
-        f"The last attention row{shown.words}",
-        "item, in input order",
-        "attention weight",
-        subtitle=_verdict(subject.task, values[0], action, largest, shown.orientation),
-    )
-    places, ticks = np.arange(len(row)), [theme.text(name) for name in names]
+    title, places, ticks = f"The last attention row{shown.words}", np.arange(len(row)), theme.texts(names)
+    figure = new_figure(title, "item, in input order", "attention weight", subtitle=subtitle + ".")
     figure.add_bar(x=places, y=row, width=0.5, name="attention", marker_color=theme.BLUE, hovertext=ticks)
     figure.update_traces(hovertemplate="item %{hovertext}: %{y:.4~g}<extra></extra>")
-    figure.add_trace(_gap_marks(row, pairs[largest]))
-    figure.add_trace(_swap_mark(pairs[action], 1.12 * row.max()))
-    return figure.update_xaxes(tickvals=places, ticktext=ticks, showgrid=False)
+    return figure.add_traces(marks).update_xaxes(tickvals=places, ticktext=ticks, showgrid=False)
+
+
+def _merit(task: SwapTask, tokens: Int[np.ndarray, " length"], action: int) -> str:
+    """Whether a move is right, in brackets; nothing for an observation that cannot be the true sequence."""
+    if sorted(tokens) != list(range(task.length)):
+        return ""
+    if task.distance(tokens) == 0:
+        return " (the input is already sorted)"
+    return (
+        f" ({'correct' if task.correct(tokens)[action] else 'wrong'}{', if this is the true sequence' * task.is_noisy})"
+    )
 
 
 def _last_rows(
@@ -152,24 +183,16 @@ def _gap_marks(row: Float[np.ndarray, " length"], pairs: Int[np.ndarray, "tied 2
     )
 
 
-def _swap_mark(pair: Int[np.ndarray, " 2"], height: float) -> go.Scatter:
+def _move_mark(positions: Int[np.ndarray, " moved"], height: float, noun: str) -> go.Scatter:
     return go.Scatter(
-        x=pair,
-        y=[height, height],
-        name="chosen swap",
+        x=positions,
+        y=[height] * len(positions),
+        name=f"chosen {noun}",
         mode="lines+markers",
         line={"color": theme.INK, "width": 2},
         marker={"symbol": "triangle-down", "size": 13},
         hoverinfo="name",
     )
-
-
-def _verdict(task: SwapTask, items: Any, action: int, largest: np.ndarray, orientation: int) -> str:
-    merit = "correct" if task.correct(items)[action] else "wrong"
-    merit = "the input is already sorted" if task.distance(items) == 0 else merit
-    place = "not at" if action not in largest else "at" if len(largest) == 1 else "tied for"
-    direction = "Gaps are drops" if orientation > 0 else "Its order is reversed, so gaps are rises"
-    return f"{move_words(task, action, items)} ({merit}), {place} the largest gap. {direction} to the right."
 
 
 def causal_tests(table: pd.DataFrame) -> Figure:
@@ -181,9 +204,9 @@ def causal_tests(table: pd.DataFrame) -> Figure:
     table = probe_table(table, "sortinterp.causal_tests", ["test", "accuracy", "donor_accuracy", "description"])
     figure = new_figure(
         "Causal tests",
-        "share of swaps that are correct",
+        "share of moves that are correct",
         "alteration",
-        subtitle="Accuracy survives where attention keeps what the choice depends on.",
+        subtitle="Under each alteration of attention. A diamond scores the same moves against another input.",
         height=190 + 42 * len(table),
     )
     tests = zip(table.description, table.test, strict=True)
@@ -210,32 +233,39 @@ def causal_tests(table: pd.DataFrame) -> Figure:
 
 
 def failures(found: Failures) -> Figure:
-    """The result of `failures`: errors by position and by disorder, and the loops that catch the most starts.
+    """The result of `failures`: errors by move and by distance from sorted, and the loops that catch the most starts.
 
     Example:
         >>> figure = si.views.failures(si.failures(si.reference_agent(length=5)))
     """
     found = probe_result(found, "sortinterp.failures", Failures)
-    loops = found.loops.head(_MOST_LOOPS)
-    loop_title = f"Top {len(loops)} of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops"
-    figure, places = new_panels(
-        "Failures",
-        ["Errors by position", "Errors by disorder", loop_title],
-        ["swap chosen", "inversions in the input", "loop"],
-        ["share that are wrong", "share that are wrong", "share of starts caught"],
-        subtitle=f"Wrong on {found.wrong:,} of {found.n_inputs:,} inputs. "
-        f"Starts that end in a loop: {found.loops.starts.sum():,}.",
-    )
-    by_position, by_inversions = found.by_position, found.by_inversions
+    by_move, by_distance, loops = found.by_move, found.by_distance, found.loops.head(_MOST_LOOPS)
     cycles = ["<br>".join(text(spelled(state)) for state in states) for states in loops.states]
     bars = [
-        _bars(by_position.position, by_position.error_rate, _counts(by_position.wrong, by_position.chosen)),
-        _bars(by_inversions.inversions, by_inversions.error_rate, _counts(by_inversions.wrong, by_inversions.inputs)),
-        _bars(loops.loop, loops.share, cycles),
+        _bars(theme.texts(by_move.move), by_move.error_rate, _counts(by_move.wrong, by_move.chosen)),
+        _bars(by_distance.distance, by_distance.error_rate, _counts(by_distance.wrong, by_distance.inputs)),
     ]
+    titles, subtitle = (
+        ["Errors by move", "Errors by distance"],
+        f"Wrong on {found.wrong:,} of {found.n_inputs:,} inputs.",
+    )
+    if found.n_loops is None:
+        subtitle += " On a noisy task, chance ends any loop."
+    else:
+        bars.append(_bars(loops.loop, loops.share, cycles))
+        titles.append(f"Top {len(loops)} of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops")
+        subtitle += f" Starts that end in a loop: {found.loops.starts.sum():,}."
+    figure, places = new_panels(
+        "Failures",
+        titles,
+        ["move chosen", "fewest moves that sort the input", "loop"],
+        ["share that are wrong", "share that are wrong", "share of starts caught"],
+        subtitle=subtitle,
+    )
     for bar, place in zip(bars, places, strict=True):
         figure.add_trace(bar, **place)
-        figure.update_xaxes(dtick=1 + len(bar.x) // 7, showticklabels=len(bar.x) > 0, **place)
+        ticks = {"type": "category"} if place is places[0] else {"dtick": 1 + len(bar.x) // 7}
+        figure.update_xaxes(**ticks, showticklabels=len(bar.x) > 0, **place)
         if not (bar.y > 0).any():
             figure.add_annotation(text="none", showarrow=False, x=0.5, y=0.5, xref="x domain", yref="y domain", **place)
         figure.update_yaxes(range=[0, 1.05 * max([0, *bar.y]) or 1], tickformat=".3~p", **place)
@@ -251,30 +281,28 @@ def _counts(wrong: pd.Series, totals: pd.Series) -> list[str]:
     return [f"{count:,} of {total:,}" for count, total in zip(wrong, totals, strict=True)]
 
 
-def _bars(x: pd.Series, y: pd.Series, notes: list[str]) -> go.Bar:
+def _bars(x: Any, y: pd.Series, notes: list[str]) -> go.Bar:
     hover = "%{x}: %{y:.3~p}<br>%{hovertext}<extra></extra>"
     return go.Bar(x=x, y=y.to_numpy(float), width=0.7, marker_color=theme.BLUE, hovertext=notes, hovertemplate=hover)
 
 
 def ablate_heads(table: pd.DataFrame) -> Figure:
-    """A table from `ablate_heads`: accuracy without each head and with it alone, by swap if the table is.
+    """A table from `ablate_heads`: accuracy without each head and with it alone, by move or position if the table is.
 
     Example:
         >>> figure = si.views.ablate_heads(si.ablate_heads(si.reference_agent(length=5), by_swap=True))
     """
     table = probe_table(table, "sortinterp.ablate_heads", ["layer", "head", *_ABLATION_PANELS, *_ABLATION_NULLS])
-    if "swap" not in table:
-        table = table.assign(swap="any")
+    by = next((column for column in _ABLATION_AXES if column in table), "inputs")
+    table = table.assign(inputs="all")
     grids = []
     for column, title in _ABLATION_PANELS.items():
-        heads = table.pivot_table(column, ["layer", "head"], "swap", dropna=False)
+        heads = table.pivot_table(column, ["layer", "head"], by, dropna=False)
         rows = heads.set_axis([f"L{layer} H{head}" for layer, head in heads.index])
         if column != "changed":
-            rows = pd.concat(
-                [rows, table.groupby("swap")[list(_ABLATION_NULLS)].mean().rename(columns=_ABLATION_NULLS).T]
-            )
-        grids.append(
-            Grid(rows, list(rows.columns), list(rows.index), "swap that the whole agent chooses", "head", title)
-        )
+            rows = pd.concat([rows, table.groupby(by)[list(_ABLATION_NULLS)].mean().rename(columns=_ABLATION_NULLS).T])
+        grids.append(Grid(rows, list(rows.columns), list(rows.index), _ABLATION_AXES.get(by, by), "head", title))
     subtitle = "A head is removed by putting its mean output in its place."
+    if "token_accuracy" in table and by != "position":
+        subtitle += " Accuracy counts whole sequences."
     return heatmap("Head ablations", grids, "share of inputs", subtitle=subtitle, limits=(0, 1), columns=2)

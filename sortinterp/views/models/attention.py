@@ -11,15 +11,25 @@ from sortinterp.models.agent import Episode
 from sortinterp.models.folding import folding_obstacle, softmax
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import as_array, head_labels, input_chunks, probed, probed_agent, run
-from sortinterp.tasks.inputs import as_batch
-from sortinterp.tasks.swap import SwapTask
+from sortinterp.tasks.inputs import as_batch, ranks
+from sortinterp.tasks.swap import States, SwapTask
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import move_words, one_sequence, probe_table, spelled, token_labels
+from sortinterp.views.core.arguments import (
+    BLANK,
+    item_labels,
+    label,
+    move_words,
+    one_sequence,
+    probe_table,
+    spelled,
+    token_labels,
+)
 from sortinterp.views.core.figures import Figure, add_line, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.view import Drawing, FixedView, View
 
 MOST_WEIGHTS = 2_000_000  # about 15 MB of page
+_MOST_STEPS = 40  # rows in the figure of an episode
 
 
 def attention(model: Any, inputs: Any) -> View:
@@ -32,22 +42,77 @@ def attention(model: Any, inputs: Any) -> View:
     Example:
         >>> view = si.views.attention(si.reference_agent(length=4), [3, 1, 2, 4])
     """
-    values = as_batch(inputs).values
+    subject, values = probed(model), as_batch(inputs).values
+    patterns = attention_patterns(subject, subject.adapter.encode(values))
+    labels = [token_labels(subject.adapter, sequence) for sequence in values]
     counts = [f"Input {row}: " if len(values) > 1 else "Input: " for row in range(len(values))]
-    captions = [count + spelled(sequence) for count, sequence in zip(counts, values, strict=True)]
-    return _heads_view(probed(model), values, "Attention", "Input", captions)
+    items = [item_labels(subject.adapter, sequence) for sequence in values]
+    captions = [count + spelled(each) for count, each in zip(counts, items, strict=True)]
+    return _heads_view(subject, patterns, labels, "Attention", "Input", captions)
 
 
-def episode(agent: Any, sequence: Any) -> View:
+def episode(agent: Any, sequence: Any, *, seed: int = 0) -> View:
     """An agent's attention at each step of sorting one sequence, in CircuitsVis, with a slider over the steps.
+
+    An agent from `Agent.from_policy` has no attention, and gets a figure with a row for each step.
+
+    Args:
+        agent: An agent on any `SwapTask`.
+        sequence: The true sequence at the start.
+        seed: On a task with noise or hidden items, this draws what the agent sees.
 
     Example:
         >>> view = si.views.episode(si.reference_agent(length=4), [4, 3, 1, 2])
     """
     subject = probed_agent(agent)
-    course = subject.sort(one_sequence(sequence)[0])
-    captions = [_step_caption(subject.task, course, step) for step in range(len(course.states))]
-    return _heads_view(probed(subject), course.states, "Attention along a sort", "Step", captions)
+    task, course = subject.swap_task, subject.sort(one_sequence(sequence)[0], seed=seed)
+    states = ranks(as_batch(course.states).values, task.length)
+    seen = np.array([*course.observations, states[-1]]) if course.observations else states
+    names = np.array([*map(label, sorted(course.states[0])), BLANK], object)
+    outcomes = _outcomes(task, course, states)
+    if not subject.has_network:
+        return _steps_figure(task, states, seen, names, outcomes)
+    sights = [f" Sees {spelled(names[each])}." for each in course.observations or []] + [""] * len(states)
+    captions = [
+        f"Step {step} of {len(course.actions)}: {spelled(state)}.{sights[step]} {outcomes[step]}"
+        for step, state in enumerate(course.states)
+    ]
+    labels = [["BOS"] * len(subject.adapter.prefix) + each for each in names[seen].tolist()]
+    patterns = attention_patterns(subject, subject.adapter.tokens(seen))
+    return _heads_view(subject, patterns, labels, "Attention along a sort", "Step", captions)
+
+
+def _outcomes(task: SwapTask, course: Episode, states: States) -> list[str]:
+    """A sentence for each state: the move made there, or how the episode ends."""
+    correct = task.correct(states)
+    moves = [
+        move_words(task, action, course.states[step]) + ("." if correct[step, action] else ", wrongly.")
+        for step, action in enumerate(course.actions)
+    ]
+    if course.sorted:
+        return [*moves, "Sorted."]
+    if task.is_noisy:
+        return [*moves, "Not sorted, at the limit of moves."]
+    return [*moves, f"As at step {course.states.index(course.states[-1])}: the agent is in a loop."]
+
+
+def _steps_figure(task: SwapTask, states: States, seen: States, names: np.ndarray, outcomes: list[str]) -> Figure:
+    """The states of an episode, one under the other, and on a noisy task what the agent saw of them."""
+    shown = slice(_MOST_STEPS)
+    rows = [f"{step}. {outcome}" for step, outcome in enumerate(outcomes[shown])]
+    columns, panels = range(task.length), {"The sequence": states[shown]}
+    if task.is_noisy:
+        panels["What the agent saw"] = seen[:-1][shown]
+    grids = [
+        Grid(np.where(each < task.length, each, np.nan), columns, rows[: len(each)], "position", "", title, names[each])
+        for title, each in panels.items()
+        if len(each)
+    ]
+    subtitle = f"{len(states) - 1:,} moves on {task.describe()}."
+    if len(states) > _MOST_STEPS:
+        subtitle += f" These are the first {_MOST_STEPS} steps. At the end: {outcomes[-1]}"
+    figure = heatmap("A sort, step by step", grids, "rank of the item", subtitle=subtitle, columns=1)
+    return figure.update_layout(plot_bgcolor="#DDDDDD")  # behind hidden items, whose mark is black on a dark page too
 
 
 def attention_matrix(model: Any, sequence: Any = None) -> Figure:
@@ -69,10 +134,11 @@ def attention_matrix(model: Any, sequence: Any = None) -> Figure:
     labels = token_labels(adapter, values[0])
     names = head_names(subject) if len(patterns) > 1 else [""]
     grids = [
-        Grid(pattern, labels, labels, "source item", "destination item", name)
+        Grid(pattern, labels, labels, "source token", "destination token", name)
         for pattern, name in zip(patterns, names, strict=True)
     ]
-    title = f"Attention on {spelled(values[0])}" if len(labels) <= 16 else "Attention"
+    items = spelled(item_labels(adapter, values[0]))
+    title = f"Attention on {items}" if len(items) <= 48 else "Attention"
     columns = 2 if subject.network.architecture.n_heads in (2, 4) else 3  # so that each layer starts a row
     return heatmap(title, grids, "attention weight", subtitle=_reading_note(subject), columns=columns)
 
@@ -85,6 +151,8 @@ def _in_order(model: AdaptedModel) -> list[Any]:
 
 
 def _reading_note(model: AdaptedModel) -> str:
+    if model.adapter.autoregressive:
+        return "Each row shows where one position looks. After the items, the model reads the right answer so far."
     if not model.adapter.last_only:
         return "Each row shows where one position looks."
     if model.network.architecture.n_layers == 1:
@@ -92,21 +160,17 @@ def _reading_note(model: AdaptedModel) -> str:
     return "In the last layer, only the last row affects the output: the agent is read at its last position."
 
 
-def _step_caption(task: SwapTask, course: Episode, step: int) -> str:
-    state = course.states[step]
-    if step == len(course.actions):
-        outcome = "Sorted." if course.sorted else "Seen before: the agent is in a loop."
-    else:
-        action = course.actions[step]
-        outcome = move_words(task, action, state) + ("." if task.correct(state)[action] else ", wrongly.")
-    return f"Step {step} of {len(course.actions)}: {spelled(state)}. {outcome}"
-
-
-def _heads_view(model: AdaptedModel, sequences: Any, title: str, unit: str, captions: Sequence[str]) -> View:
-    patterns = attention_patterns(model, model.adapter.encode(sequences))
+def _heads_view(
+    model: AdaptedModel,
+    patterns: Float[np.ndarray, "batch head destination source"],
+    labels: Sequence[list[str]],
+    title: str,
+    unit: str,
+    captions: Sequence[str],
+) -> View:
     frames = [
-        {"caption": caption, "tokens": token_labels(model.adapter, sequence), "attention": pattern.round(5).tolist()}
-        for caption, sequence, pattern in zip(captions, sequences, patterns, strict=True)
+        {"caption": caption, "tokens": names, "attention": pattern.round(5).tolist()}
+        for caption, names, pattern in zip(captions, labels, patterns, strict=True)
     ]
     props = {
         "attentionHeadNames": head_names(model),

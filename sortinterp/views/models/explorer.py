@@ -1,29 +1,35 @@
 """The explorer: a page that runs agents' folded tables in the browser. Its script is `static/explorer*.js`."""
 
+import base64
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from sortinterp import checks
+from sortinterp.explanations.explain import explain
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
+from sortinterp.probes.agents.trajectories import is_correct
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.inputs import unsorted_starts
 from sortinterp.probes.tables import share_text
 from sortinterp.tasks.inputs import ranks
 from sortinterp.tasks.permutations import permutations
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.views.core.arguments import one_sequence
 from sortinterp.views.core.view import Drawing, FixedView, View
 from sortinterp.views.models.agents import ordered_head
 
 
-def explorer(agents: Any, *, sequence: Any = None) -> View:
-    """An interactive page: step through a sort, see what predicts each swap, and drag attention to change it.
+def explorer(agents: Any, *, sequence: Any = None, rules: bool = True) -> View:
+    """An interactive page: step through a sort, see what predicts each move, and drag attention to change it.
 
     Args:
         agents: An agent, a list of agents, or a dict from names to agents. They must sort one length, and have one
-            attention-only layer with no norm and no hooks.
+            attention-only layer with no norm and no hooks. Each acts on its own `SwapTask`.
         sequence: The sequence that the page opens with.
+        rules: Whether to show each agent's rule from `explain`, which takes seconds for each.
 
     Example:
         >>> page = si.views.explorer({"built by hand": si.reference_agent(length=6)})
@@ -31,7 +37,8 @@ def explorer(agents: Any, *, sequence: Any = None) -> View:
         'explorer.html'
     """
     named = _named(agents)
-    lengths = {agent.length for _, agent in named}
+    tasks = list(dict.fromkeys(agent.swap_task for _, agent in named))
+    lengths, rules = {task.length for task in tasks}, checks.flag("rules", rules)
     if len(lengths) > 1:
         listed = ", ".join(f"{name} sorts {agent.length}" for name, agent in named)
         raise ValueError(f"agents side by side share one sequence, but {listed}. Make an explorer for each length.")
@@ -39,18 +46,18 @@ def explorer(agents: Any, *, sequence: Any = None) -> View:
         if obstacle := folding_obstacle(agent):
             raise ValueError(
                 f"the explorer runs folded tables, and {name!r} cannot be folded: {obstacle}. "
-                "sortinterp.views.episode and sortinterp.views.last_row show any agent."
+                "sortinterp.views.episode shows any agent."
             )
     (length,) = lengths
     values = permutations(length, samples=1) + 1 if sequence is None else one_sequence(sequence)
     ranks(values, length)
     if not all(abs(value) < float("inf") for value in values[0]):
         raise ValueError(f"the explorer takes finite numbers, but got {values[0].tolist()}.")
-    data = {
-        "length": length,
-        "sequence": " ".join(map(str, values[0])),
-        "agents": [_tables(name, agent) for name, agent in named],
-    }
+    panels = [_tables(agent) | {"name": name, "task": tasks.index(agent.task)} for name, agent in named]
+    for panel, (_, agent) in zip(panels, named, strict=True):
+        panel["rule"] = explain(agent).headline if rules else None
+    typed = " ".join(map(str, values[0]))
+    data = {"length": length, "sequence": typed, "agents": panels, "tasks": [_task(task) for task in tasks]}
     return FixedView(Drawing("explorer", "Sorting explorer", data))
 
 
@@ -66,16 +73,29 @@ def _named(agents: Any) -> list[tuple[str, Agent]]:
     return named
 
 
-def _tables(name: str, agent: Agent) -> dict[str, Any]:
-    folded, starts, head = fold(agent), unsorted_starts(agent), ordered_head(agent)
-    right = agent.task.correct(starts.ranks)[np.arange(len(starts.ranks)), agent.act(starts.ranks)]
-    accuracy = share_text(right.mean()) + ("" if starts.exhaustive else " (sampled)")
-    order = f"{head.order:.2f}" + ("" if head.orientation > 0 else " (reversed)")
+def _task(task: SwapTask) -> dict[str, Any]:
+    """What the script's `Task` is made from."""
+    is_listed = task.distance_rule == "table"
     return {
-        "name": name,
-        "detail": f"width {agent.network.architecture.d_model}, accuracy {accuracy}, order {order}",
-        "moves": agent.task.table.tolist(),
-        "swaps": agent.task.swaps.tolist(),
+        "moves": task.table.tolist(),
+        "names": task.move_names,
+        "swaps": None if task.swaps is None else task.swaps.tolist(),
+        "noise": task.noise,
+        "hidden": task.hidden,
+        "rule": task.distance_rule,
+        "distances": base64.b64encode(task.distances.astype(np.uint8).tobytes()).decode() if is_listed else None,
+    }
+
+
+def _tables(agent: Agent) -> dict[str, Any]:
+    """The agent's folded tables, and a line on its size and scores."""
+    task, folded, starts, head = agent.swap_task, fold(agent), unsorted_starts(agent), ordered_head(agent)
+    right = is_correct(task, starts.ranks, folded.logits(starts.observations).argmax(axis=1))
+    accuracy = share_text(right.mean()) + ("" if starts.exhaustive else " (sampled)")
+    details = [task.describe()] * (not task.is_plain) + [f"width {agent.network.architecture.d_model}"]
+    details += [f"accuracy {accuracy}", f"attention order {head.order:.2f}" + " (reversed)" * (head.orientation < 0)]
+    return {
+        "detail": ", ".join(details),
         "head": head.place,
         "orientation": head.orientation,
         "qk": folded.qk.tolist(),

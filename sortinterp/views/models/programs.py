@@ -16,7 +16,7 @@ from sortinterp.probes.patching.sites import sites_of
 from sortinterp.rasp.compiled import CompiledModel, Operation, compiled_behind, operations_of
 from sortinterp.rasp.interpreter import Names, RASPExpr, walk
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, one_sequence, spelled, token_labels
+from sortinterp.views.core.arguments import item_labels, label, one_sequence, spelled, token_labels
 from sortinterp.views.core.figures import Figure, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.theme import text
@@ -128,7 +128,7 @@ def _read(model: Any, sequence: Any, hooks: dict[str, str]) -> tuple[Panels, lis
     subject, values = probed(model), one_sequence(list(sequence) if isinstance(sequence, str) else sequence)
     kept = run(subject, subject.adapter.encode(values), hooks.values())[1]
     panels = {title: as_array(kept[name][0]).T for title, name in hooks.items()}
-    shown = spelled(values[0])
+    shown = spelled(item_labels(subject.adapter, values[0]))
     return (
         panels,
         token_labels(subject.adapter, values[0]),

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from sortinterp.probes.hooks import probed
 from sortinterp.probes.weights.circuits import Circuits
 from sortinterp.views.core import theme
-from sortinterp.views.core.arguments import label, position_label, probe_result, probe_table
+from sortinterp.views.core.arguments import BLANK, label, probe_result, probe_table
 from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
 from sortinterp.views.core.heatmaps import Grid, colour_scale, heatmap
 
@@ -19,9 +19,9 @@ _SCORE, _LOGIT = "attention score", "added to the logit"
 
 
 def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
-    """The result of `circuits`, for one head: its QK table above its OV table, each split into token and position.
+    """The result of `circuits`, for one head: its QK table, its OV table and the direct path, by token and position.
 
-    Each table is drawn less its mean over the sources, which does not depend on where the head looks.
+    QK and OV are drawn less their mean over the sources, which does not depend on where the head looks.
 
     Example:
         >>> figure = si.views.circuits(si.circuits(si.reference_agent(length=6)))
@@ -34,17 +34,22 @@ def circuits(tables: Circuits, *, layer: int = 0, head: int = 0) -> Figure:
         for part in parts
     ]
     ov = [_ov_grid(tables.matrix("ov", part, layer=layer, head=head), part) for part in parts]
+    ov += _direct_grids(tables)
     title = f"Circuits of layer {layer}, head {head}" if len(tables.summary) > 1 else "Circuits"
-    subtitle = "QK is where the head looks, and OV what looking there adds. Both are centred over the sources."
+    subtitle = (
+        "QK is where the head looks, and OV what looking there adds; both are centred over the sources. The direct "
+        "path passes no head. Paths through MLPs or more than one head are left out."
+    )
     figure = heatmap(title, qk + ov, _SCORE, subtitle=subtitle, diverging=True, columns=len(parts))
 
     # Scores and logits are in different units, so each has a colour scale of its own, beside its panels.
     for trace in figure.data[len(qk) :]:
         trace.update(coloraxis="coloraxis2", hovertemplate=trace.hovertemplate.replace(_SCORE, _LOGIT))
-    bottom_row = figure.get_subplot(len(query_parts) + 1, 1).yaxis.domain
+    top_of_logits = figure.get_subplot(len(query_parts) + 1, 1).yaxis.domain[1]
+    bottom_of_scores = figure.get_subplot(len(query_parts), 1).yaxis.domain[0]
     return figure.update_layout(
-        coloraxis=_scale(qk, _SCORE, len(parts), top=1, height=bottom_row[1]),
-        coloraxis2=_scale(ov, _LOGIT, len(parts), top=bottom_row[1], height=bottom_row[1]),
+        coloraxis=_scale(qk, _SCORE, len(parts), top=1, height=1 - bottom_of_scores),
+        coloraxis2=_scale(ov, _LOGIT, len(parts), top=top_of_logits, height=top_of_logits),
     )
 
 
@@ -54,19 +59,32 @@ def _scale(grids: list[Grid], measure: str, columns: int, top: float, height: fl
     return scale
 
 
-def _names(index: pd.Index, part: str) -> list[str]:
-    return [position_label(each) if part == "position" else label(each) for each in index]
+def _names(index: pd.Index) -> list[str]:
+    return [label(each) for each in index]
 
 
 def _qk_grid(matrix: pd.DataFrame, query_part: str, part: str) -> Grid:
     centred = matrix.sub(matrix.mean(axis=1), axis=0)
-    columns, rows = _names(matrix.columns, part), _names(matrix.index, query_part)
+    columns, rows = _names(matrix.columns), _names(matrix.index)
     return Grid(centred, columns, rows, f"source {part}", f"query {query_part}", f"QK: {query_part} to {part}")
 
 
 def _ov_grid(matrix: pd.DataFrame, part: str) -> Grid:
-    columns, rows = _names(matrix.columns, "output"), _names(matrix.index, part)
+    columns, rows = _names(matrix.columns), _names(matrix.index)
     return Grid(matrix - matrix.mean(), columns, rows, "output", f"source {part}", f"OV: {part} to output")
+
+
+def _direct_grids(tables: Circuits) -> list[Grid]:
+    """The direct path from the tokens, and that from the positions with the biases under it."""
+    tokens, bias = tables.matrix("direct", "token"), tables.matrix("direct", "bias")
+    outputs, rows, rest = _names(tokens.columns), ["biases"], [bias]
+    if (tables.direct["part"] == "position").any():
+        rest.insert(0, tables.matrix("direct", "position"))
+        rows = [*_names(rest[0].index), *rows]
+    return [
+        Grid(tokens, outputs, _names(tokens.index), "output", "own token", "Direct: token to output"),
+        Grid(np.vstack(rest), outputs, rows, "output", "own position", "Direct: position and biases"),
+    ]
 
 
 def embeddings(model: Any) -> Figure:
@@ -77,10 +95,12 @@ def embeddings(model: Any) -> Figure:
     """
     subject = probed(model)
     adapter, weights = subject.adapter, subject.network.weights()
-    groups = {"Tokens": (weights["embed.W_E"][list(adapter.token_ids)], [label(value) for value in adapter.vocab])}
+    names = [BLANK if adapter.ranked and value == adapter.max_length else label(value) for value in adapter.vocab]
+    groups, special = {"Tokens": (weights["embed.W_E"][list(adapter.token_ids)], names)}, adapter.special_tokens
     if "pos_embed.W_pos" in weights:  # rotary positions have no embedding
-        positions = adapter.positions(len(adapter.prefix) + adapter.max_length)
-        groups["Positions"] = (weights["pos_embed.W_pos"][: len(positions)], list(map(position_label, positions)))
+        count = adapter.n_positions()
+        positions = [*(special[token] for token in adapter.prefix), *map(str, range(count - len(adapter.prefix)))]
+        groups["Positions"] = (weights["pos_embed.W_pos"][:count], positions)
     planes = [principal_plane(vectors.astype(np.float64)) for vectors, _ in groups.values()]
     figure, places = new_panels(
         "Embeddings",

@@ -1,5 +1,7 @@
 // The explorer's arithmetic: reading a sequence, and running an agent's folded tables. Nothing here touches the page.
 
+const MOST_MOVES = 5000; // how far ahead a loop is looked for
+
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const argmax = (values) => values.indexOf(Math.max(...values));
 const isSorted = (tokens) => tokens.every((token, position) => token === position);
@@ -42,21 +44,70 @@ function shuffled(length) {
   return isSorted(tokens) ? shuffled(length) : tokens;
 }
 
+/** An agent's task, as `SwapTask` has it: its moves, which of them are correct, and what the agent sees. */
+class Task {
+  constructor(fields) {
+    Object.assign(this, fields);
+    this.distances = fields.distances && atob(fields.distances);
+    this.isNoisy = this.noise > 0 || this.hidden > 0;
+    this.noun = this.swaps ? "swap" : "move";
+  }
+
+  /** The fewest moves that sort `tokens`. */
+  distance(tokens) {
+    const smallerAfter = tokens.map((token, at) => tokens.slice(at).filter((other) => other < token).length);
+    if (this.rule === "inversions") return sum(smallerAfter);
+    if (this.rule === "table") {
+      const lexicographic = smallerAfter.reduce((index, count, at) => index * (tokens.length - at) + count, 0);
+      return this.distances.charCodeAt(lexicographic);
+    }
+    const leadsItsCycle = (start) => {
+      for (let at = tokens[start]; at !== start; at = tokens[at]) if (at < start) return false;
+      return true;
+    };
+    return tokens.filter((_, at) => !leadsItsCycle(at)).length;
+  }
+
+  isCorrect(tokens, action) {
+    return this.distance(moved(tokens, this.moves[action])) < this.distance(tokens);
+  }
+
+  /** What the agent sees of `tokens`. The blank is the token after the last item. */
+  observe(tokens) {
+    const noisy = tokens.map((token) => (Math.random() < this.noise ? Math.floor(Math.random() * tokens.length) : token));
+    return noisy.map((token) => (Math.random() < this.hidden ? tokens.length : token));
+  }
+}
+
 /** The last attention row of each head. In the tables, the tokens come first and then the positions. */
-function attentionRows({ qk }, tokens) {
+function attentionRows({ qk, direct }, seen) {
   return qk.map((head) => {
-    const scores = head[tokens.at(-1)];
-    return softmax(tokens.map((token, position) => scores[token] + scores[tokens.length + position]));
+    const scores = head[seen.at(-1)];
+    return softmax(seen.map((token, position) => scores[token] + scores[direct.length + position]));
   });
 }
 
-/** The logit of each swap, if the last attention rows were `rows`. */
-function swapLogits({ ov, direct }, tokens, rows) {
-  return direct[tokens.at(-1)].map((logit, swap) => {
+/** The logit of each move, if the last attention rows were `rows`. */
+function moveLogits({ ov, direct }, seen, rows) {
+  return direct[seen.at(-1)].map((logit, action) => {
     const fromHead = (row, head) =>
-      sum(row.map((weight, at) => weight * (ov[head][tokens[at]][swap] + ov[head][tokens.length + at][swap])));
+      sum(row.map((weight, at) => weight * (ov[head][seen[at]][action] + ov[head][direct.length + at][action])));
     return logit + sum(rows.map(fromHead));
   });
+}
+
+const unaidedAction = (agent, seen) => argmax(moveLogits(agent, seen, attentionRows(agent, seen)));
+
+/** The loop that an agent falls into from `tokens`: its `states`, and the moves `before` it. Null if none is met. */
+function loopAhead(agent, tokens) {
+  const [states, places] = [[], new Map()];
+  while (!isSorted(tokens) && states.length < MOST_MOVES) {
+    const before = places.get(String(tokens));
+    if (before !== undefined) return { before, states: states.slice(before) };
+    places.set(String(tokens), states.push(tokens) - 1);
+    tokens = moved(tokens, agent.task.moves[unaidedAction(agent, tokens)]);
+  }
+  return null;
 }
 
 /** `row` with one weight set, and the others scaled so that they keep their ratios and all still sum to 1. */
@@ -67,20 +118,27 @@ function withWeight(row, position, weight) {
   return row.map((other, at) => (at === position ? clipped : (1 - clipped) * share(other)));
 }
 
-/** One agent's way through a sort. Its attention may be edited, for the next swap only. */
+/** One agent's way through a sort. Its attention may be edited, for the next move only. */
 class Sort {
   constructor(agent, tokens) {
-    this.agent = agent;
-    this.steps = [{ tokens, byHand: false }];
+    Object.assign(this, { agent, task: agent.task, steps: [] });
+    this.arrive(tokens, false);
+  }
+
+  arrive(tokens, byHand) {
+    const last = this.steps.at(-1);
+    const isKnownToEnd = last && !byHand && last.loop === null; // so a long sort is played ahead only once
+    const loop = this.task.isNoisy || isKnownToEnd ? null : loopAhead(this.agent, tokens);
+    this.steps.push({ tokens, byHand, loop, seen: this.task.observe(tokens) });
     this.edited = null;
   }
 
-  get tokens() {
-    return this.steps.at(-1).tokens;
+  get now() {
+    return this.steps.at(-1);
   }
 
   get ownRows() {
-    return attentionRows(this.agent, this.tokens);
+    return attentionRows(this.agent, this.now.seen);
   }
 
   get rows() {
@@ -88,27 +146,27 @@ class Sort {
   }
 
   get logits() {
-    return swapLogits(this.agent, this.tokens, this.rows);
+    return moveLogits(this.agent, this.now.seen, this.rows);
   }
 
   get ownAction() {
-    return argmax(swapLogits(this.agent, this.tokens, this.ownRows));
+    return unaidedAction(this.agent, this.now.seen);
   }
 
-  /** The gap at each pair, in the head that encodes the order best, signed so that it is positive if out of order. */
+  /** The gap of each swap in the best-ordered head, signed to be positive if out of order. Other moves have none. */
   get gaps() {
     const row = this.rows[this.agent.head];
-    return this.agent.swaps.map(([left, right]) => this.agent.orientation * (row[left] - row[right]));
+    return this.task.swaps?.map(([left, right]) => this.agent.orientation * (row[left] - row[right])) ?? [];
   }
 
-  /** Whether the agent, left to itself, has come back to a state. */
+  /** Whether the agent, left to itself, has come back to a state. Under noise that is no loop: chance can end it. */
   get looping() {
     const unaided = this.steps.slice(Math.max(0, this.steps.findLastIndex((step) => step.byHand)), -1);
-    return unaided.some((step) => String(step.tokens) === String(this.tokens));
+    return !this.task.isNoisy && unaided.some((step) => String(step.tokens) === String(this.now.tokens));
   }
 
   get canStep() {
-    return !isSorted(this.tokens) && (!this.looping || argmax(this.logits) !== this.ownAction);
+    return !isSorted(this.now.tokens) && (!this.looping || argmax(this.logits) !== this.ownAction);
   }
 
   setWeight(head, position, weight) {
@@ -117,8 +175,7 @@ class Sort {
 
   step() {
     const action = argmax(this.logits);
-    this.steps.push({ tokens: moved(this.tokens, this.agent.moves[action]), byHand: action !== this.ownAction });
-    this.edited = null;
+    this.arrive(moved(this.now.tokens, this.task.moves[action]), action !== this.ownAction);
   }
 
   back() {

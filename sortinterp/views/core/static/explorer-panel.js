@@ -4,6 +4,9 @@ const KEY_STEPS = {
   ArrowUp: 0.01, ArrowRight: 0.01, PageUp: 0.1, End: 1,
   ArrowDown: -0.01, ArrowLeft: -0.01, PageDown: -0.1, Home: -1,
 };
+const MOST_MOVES_SHOWN = 16; // of more than this, the likeliest half as many are shown
+const MOST_LOOP_STATES = 6;
+const BLANK = "?";
 
 /** Append an element. Its text is set as text, never as markup. */
 function add(parent, tag, className = "", textContent = "") {
@@ -13,47 +16,63 @@ function add(parent, tag, className = "", textContent = "") {
 const percent = (share) => `${100 * Math.min(Math.max(share, 0), 1)}%`;
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-/** A row of bars under a heading. Bars for pairs are inset by half a column, so that each lies between its items. */
-function addBars(parent, className, heading, count) {
-  const title = add(parent, "div", "heading", heading);
+/** A row of bars under a heading. Each has a number, and a label that shows unless the bar stands under its items. */
+function addBars(parent, className, count) {
+  const title = add(parent, "div", "heading");
   const row = add(parent, "div", `row ${className}`);
   const cells = Array.from({ length: count }, () => {
     const cell = add(row, "div", "cell");
     const track = add(cell, "div", "track");
-    return { cell, track, bar: add(track, "div", "bar"), value: add(cell, "div", "value") };
+    const bar = add(track, "div", "bar");
+    return { cell, track, bar, value: add(cell, "div", "value"), label: add(cell, "div", "label") };
   });
-  return { title, cells };
+  return { title, row, cells };
+}
+
+function addItems(parent, className, count) {
+  const row = add(parent, "div", "row");
+  return Array.from({ length: count }, () => add(add(row, "div", "cell"), "div", className));
 }
 
 class Panel {
   /** `onEdit` is called after the user has changed an attention weight. */
   constructor(parent, agent, length, onEdit) {
-    Object.assign(this, { agent, onEdit, dragging: false, ceilings: [] });
+    const { task } = agent;
+    Object.assign(this, { agent, task, length, onEdit, dragging: false, ceilings: [] });
     this.element = add(parent, "section", "panel");
-    this.element.style.setProperty("--length", length);
     add(this.element, "div", "name", agent.name);
     add(this.element, "div", "detail", agent.detail);
     this.progress = add(this.element, "div", "progress");
 
-    const chart = add(add(this.element, "div", "scroller"), "div", "chart");
-    const items = add(chart, "div", "row");
-    this.items = Array.from({ length }, () => add(add(items, "div", "cell"), "div", "item"));
-    this.heads = agent.qk.map(() => addBars(chart, "weights", "", length));
+    const chart = (this.chart = add(this.element, "div", "chart"));
+    this.items = addItems(chart, "item", length);
+    if (task.isNoisy) add(chart, "div", "heading", `What the agent sees${task.hidden ? ` (${BLANK} is hidden)` : ""}`);
+    this.seen = task.isNoisy ? addItems(chart, "seen", length) : [];
+    this.heads = agent.qk.map(() => addBars(chart, "weights", length));
     this.heads.forEach(({ cells }, head) => cells.forEach(({ track }, at) => this.makeSlider(track, head, at)));
-    const direction = agent.orientation > 0 ? "left minus right" : "right minus left";
-    const ofHead = agent.qk.length > 1 ? ` in head ${agent.head}` : "";
-    this.gaps = addBars(chart, "pairs gaps", `Attention gap${ofHead}: ${direction}`, agent.moves.length).cells;
-    this.chances = addBars(chart, "pairs chances", "Probability of each swap", agent.moves.length).cells;
+    if (task.swaps) {
+      this.gaps = addBars(chart, "moves gaps", 0);
+      const ofHead = agent.qk.length > 1 ? ` in head ${agent.head}` : "";
+      this.gaps.title.textContent = `Attention gap${ofHead}: ${agent.orientation > 0 ? "left minus right" : "right minus left"}`;
+    }
+    this.chances = addBars(chart, "moves chances", 0);
 
     const verdict = Object.assign(add(this.element, "div", "verdict"), { role: "status" });
     this.predicted = add(verdict, "div", "predicted");
     this.chosen = add(verdict, "div", "chosen");
+    add(verdict, "div", "rule", agent.rule ? `Rule: ${agent.rule}.` : "");
+    this.loop = add(verdict, "div", "loop");
     this.undo = add(this.element, "button", "undo", "Restore attention");
     this.undo.addEventListener("click", () => {
       this.sort.edited = null;
-      this.heads[0].cells[0].track.focus(); // this button is about to be disabled
+      this.heads[0].cells[0].track.focus({ preventScroll: true }); // this button is about to be disabled
       onEdit();
     });
+    new ResizeObserver(([{ contentRect }]) => {
+      if (contentRect.width === this.room || contentRect.width === 0) return;
+      this.room = contentRect.width;
+      requestAnimationFrame(() => this.sort && this.show(this.sort, this.labels));
+    }).observe(chart);
   }
 
   makeSlider(track, head, position) {
@@ -66,14 +85,19 @@ class Panel {
       const { bottom, height } = track.getBoundingClientRect();
       setWeight(((bottom - clientY) / height) * this.ceilings[head]);
     };
+    // Only a mouse drags. A finger or a pen that moves is scrolling, and sets a weight by a tap.
+    let isTouched = false;
     track.addEventListener("pointerdown", (event) => {
-      if (event.button !== 0) return;
+      isTouched = event.pointerType !== "mouse";
+      if (isTouched || event.button !== 0) return;
       this.dragging = true;
       track.setPointerCapture(event.pointerId);
       follow(event);
     });
+    track.addEventListener("click", (event) => isTouched && follow(event));
     track.addEventListener("pointermove", (event) => this.dragging && follow(event));
     track.addEventListener("lostpointercapture", () => {
+      if (!this.dragging) return;
       this.dragging = false;
       this.onEdit();
     });
@@ -84,28 +108,46 @@ class Panel {
     });
   }
 
-  show(sort, labels) {
-    this.sort = sort;
-    const { tokens, logits, gaps } = sort;
-    const names = tokens.map((token) => labels[token]);
-    const action = argmax(logits);
-    const finished = isSorted(tokens);
-    const largest = gaps.flatMap((gap, pair) => (gap === Math.max(...gaps) && !finished ? [pair] : []));
+  /** Fit all the items into the panel: in smaller type if need be, and then on several lines. */
+  arrange() {
+    const { length, task, chart } = this;
+    const room = (this.room ??= chart.clientWidth || 310);
+    const letters = Math.max(...this.labels.map((label) => label.length));
+    const lines = Math.ceil(length / Math.max(1, Math.floor(room / Math.max(7 * letters + 3, 17))));
+    const columns = Math.ceil(length / lines);
+    const joinsNeighbours = task.swaps?.every(([left, right], action) => left === action && right === action + 1);
+    this.isAligned = lines === 1 && joinsNeighbours && task.moves.length === length - 1;
+    chart.style.setProperty("--columns", columns);
+    chart.classList.toggle("tight", room / columns < Math.max(11 * letters + 10, 34));
+    chart.classList.toggle("turned", room / columns < 34);
+    chart.classList.toggle("wrapped", lines > 1);
+    chart.classList.toggle("aligned", this.isAligned);
+  }
 
+  show(sort, labels) {
+    Object.assign(this, { sort, labels });
+    const { logits, gaps, now } = sort;
+    const names = now.tokens.map((token) => labels[token]);
+    const seenNames = now.seen.map((token) => labels[token] ?? BLANK);
+    const action = argmax(logits);
+    const finished = isSorted(now.tokens);
+    const widest = Math.max(...gaps);
+    const largest = gaps.flatMap((gap, swap) => (gap === widest && !finished ? [swap] : []));
+
+    this.arrange();
     this.element.dataset.action = action;
     this.items.forEach((item, at) => {
-      item.textContent = item.title = names[at];
-      item.classList.toggle("marked", !finished && this.agent.swaps[action].includes(at));
+      item.textContent = names[at];
+      item.classList.toggle("marked", !finished && this.task.moves[action][at] !== at);
     });
-    this.showAttention(names);
-    this.showGaps(gaps, largest);
-    softmax(logits).forEach((chance, swap) => {
-      const { cell, bar, value } = this.chances[swap];
-      cell.classList.toggle("marked", !finished && swap === action);
-      bar.style.height = percent(chance);
-      value.textContent = `${Math.round(100 * chance)}%`;
+    this.seen.forEach((item, at) => {
+      item.textContent = seenNames[at];
+      item.classList.toggle("marked", now.seen[at] !== now.tokens[at]);
     });
+    this.showAttention(seenNames);
+    this.showMoves(softmax(logits), gaps, finished ? -1 : action, largest);
     this.showVerdict(names, action, largest);
+    this.showLoop();
     this.undo.disabled = sort.edited === null;
   }
 
@@ -117,9 +159,10 @@ class Panel {
       if (!this.dragging) this.ceilings[head] = Math.min(1, Math.ceil(20 * needed) / 20);
       const ofHead = this.heads.length > 1 ? `, head ${head}` : "";
       title.textContent = `Last attention row${ofHead} (scale 0 to ${this.ceilings[head]})`;
-      cells.forEach(({ track, bar, value }, at) => {
+      cells.forEach(({ track, bar, value, label }, at) => {
         bar.style.height = percent(rows[head][at] / this.ceilings[head]);
         value.textContent = rows[head][at].toFixed(2);
+        label.textContent = names[at];
         track.ariaLabel = `${this.agent.name}${ofHead}: attention on ${names[at]}`;
         track.ariaValueNow = rows[head][at];
         track.ariaValueText = track.title = rows[head][at].toPrecision(3);
@@ -127,34 +170,69 @@ class Panel {
     });
   }
 
-  showGaps(gaps, largest) {
+  showMoves(chances, gaps, action, largest) {
+    const { noun, names } = this.task;
+    const isAll = this.isAligned || chances.length <= MOST_MOVES_SHOWN;
+    const likeliest = [...chances.keys()].sort((a, b) => chances[b] - chances[a]).slice(0, MOST_MOVES_SHOWN / 2);
+    const shown = isAll ? [...chances.keys()] : likeliest.sort((a, b) => a - b);
+    const fill = (bars, draw) => {
+      const { cells } = addBars(document.createElement("div"), "", shown.length);
+      cells.forEach((cell, at) => {
+        cell.label.textContent = names[shown[at]];
+        draw(cell, shown[at]);
+      });
+      bars.row.replaceChildren(...cells.map(({ cell }) => cell));
+    };
+
+    const which = isAll ? `each ${noun}` : `the ${shown.length} likeliest ${noun}s`;
+    this.chances.title.textContent = `Probability of ${which}${this.isAligned || !this.gaps ? "" : ", by positions from 0"}`;
+    fill(this.chances, ({ cell, bar, value }, move) => {
+      cell.classList.toggle("marked", move === action);
+      bar.style.height = percent(chances[move]);
+      value.textContent = `${Math.round(100 * chances[move])}%`;
+    });
+    if (!this.gaps) return;
     const reach = 2 * (Math.max(...gaps.map(Math.abs)) || 1);
-    gaps.forEach((gap, pair) => {
-      const { cell, bar, value } = this.gaps[pair];
-      cell.classList.toggle("marked", largest.includes(pair));
-      cell.title = gap.toPrecision(3);
-      bar.style.height = percent(Math.abs(gap) / reach);
-      bar.style.bottom = percent(0.5 + Math.min(gap, 0) / reach);
-      value.textContent = gap.toFixed(2).replace("-0.00", "0.00");
+    fill(this.gaps, ({ cell, bar, value }, swap) => {
+      cell.classList.toggle("marked", largest.includes(swap));
+      cell.title = gaps[swap].toPrecision(3);
+      bar.style.height = percent(Math.abs(gaps[swap]) / reach);
+      bar.style.bottom = percent(0.5 + Math.min(gaps[swap], 0) / reach);
+      value.textContent = gaps[swap].toFixed(2).replace("-0.00", "0.00");
     });
   }
 
   showVerdict(names, action, largest) {
-    const { tokens, steps, looping, ownAction } = this.sort;
-    const swaps = counted(steps.length - 1, "swap");
-    const pair = (swap) => this.agent.swaps[swap].map((at) => names[at]).join(" and ");
-    if (isSorted(tokens)) {
-      this.progress.textContent = `Sorted after ${swaps}`;
-      this.predicted.textContent = this.chosen.textContent = "";
+    const { now, steps, looping, ownAction } = this.sort;
+    const { noun, swaps } = this.task;
+    const made = counted(steps.length - 1, noun);
+    const words = (move) => swaps?.[move].map((at) => names[at]).join(" and ") ?? this.task.names[move];
+    this.progress.classList.toggle("stuck", now.loop?.before === 0);
+    this.predicted.textContent = this.chosen.textContent = "";
+    if (isSorted(now.tokens)) {
+      this.progress.textContent = `Sorted after ${made}`;
       return;
     }
-    this.progress.textContent = looping ? `Stuck in a loop after ${swaps}` : `After ${swaps}`;
-    const prediction = largest.length === 1 ? `predicts ${pair(largest[0])}` : `is tied between ${largest.length} pairs`;
-    this.predicted.textContent = `The largest gap ${prediction}.`;
-    const agreement = largest.length > 1 ? "" : largest[0] === action ? ", as predicted" : " instead";
-    const [left, right] = this.agent.swaps[action];
-    const merit = tokens[left] > tokens[right] ? "a correct swap" : "a wrong swap";
-    const before = action === ownAction ? "" : ` Before your edit it chose ${pair(ownAction)}.`;
-    this.chosen.textContent = `The agent swaps ${pair(action)}${agreement}: ${merit}.${before}`;
+    const when = steps.length === 1 ? "at the start" : `after ${made}`;
+    const state = looping ? `stuck in a loop ${when}` : now.loop?.before === 0 ? `in a loop ${when}` : when;
+    this.progress.textContent = state[0].toUpperCase() + state.slice(1);
+    const prediction = largest.length === 1 ? `predicts ${words(largest[0])}` : `is tied between ${largest.length} pairs`;
+    if (swaps) this.predicted.textContent = `The largest gap ${prediction}.`;
+    const agreement = largest.length !== 1 ? "" : largest[0] === action ? ", as predicted" : " instead";
+    const merit = `a ${this.task.isCorrect(now.tokens, action) ? "correct" : "wrong"} ${noun}`;
+    const before = action === ownAction ? "" : ` Before your edit it chose ${words(ownAction)}.`;
+    this.chosen.textContent = `The agent ${swaps ? "swaps" : "chooses"} ${words(action)}${agreement}: ${merit}.${before}`;
+  }
+
+  showLoop() {
+    const { loop } = this.sort.now;
+    this.loop.replaceChildren();
+    if (!loop) return;
+    const when = loop.before ? `after ${counted(loop.before, `more ${this.task.noun}`)} ` : "";
+    add(this.loop, "div", "", `Left to itself it never sorts: ${when}it goes round these ${loop.states.length} states.`);
+    for (const state of loop.states.slice(0, MOST_LOOP_STATES)) {
+      add(this.loop, "div", "state", state.map((token) => this.labels[token]).join(" "));
+    }
+    if (loop.states.length > MOST_LOOP_STATES) add(this.loop, "div", "", `and ${loop.states.length - MOST_LOOP_STATES} more`);
   }
 }

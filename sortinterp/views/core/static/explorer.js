@@ -16,12 +16,14 @@ const SKELETON = `
     </div>
     <div id="problem" role="alert"></div>
     <div class="panels"></div>
-    <p class="hint">Drag an attention bar, or reach it with Tab and press the arrow keys, and watch the choice change.
-      The other weights are rescaled so that the row still sums to 1.</p>
+    <p class="hint">Drag an attention bar, tap above it, or reach it with Tab and press the arrow keys, and watch the
+      choice change. The other weights are rescaled so that the row still sums to 1.</p>
   </div>`;
 
 class Explorer {
-  constructor(root, { agents, length, sequence }) {
+  constructor(root, { agents, tasks, length, sequence }) {
+    tasks = tasks.map((fields) => new Task(fields));
+    agents = agents.map((agent) => ({ ...agent, task: tasks[agent.task] }));
     const find = (selector) => root.querySelector(selector);
     Object.assign(this, { agents, length, timer: null, input: find("input"), problem: find("#problem") });
     this.shelf = find(".panels");
@@ -36,10 +38,6 @@ class Explorer {
     this.restart();
   }
 
-  get swapsMade() {
-    return Math.max(...this.sorts.map((sort) => sort.steps.length - 1));
-  }
-
   get canStep() {
     return !this.shelf.inert && this.sorts.some((sort) => sort.canStep);
   }
@@ -49,7 +47,10 @@ class Explorer {
     const { tokens, labels, problem } = readSequence(this.input.value, this.length);
     this.problem.textContent = problem ?? "";
     this.input.ariaInvalid = this.shelf.inert = Boolean(problem);
-    if (!problem) Object.assign(this, { labels, sorts: this.agents.map((agent) => new Sort(agent, tokens)) });
+    if (!problem) {
+      // `history` holds, for each step, the sorts that moved in it.
+      Object.assign(this, { labels, history: [], sorts: this.agents.map((agent) => new Sort(agent, tokens)) });
+    }
     this.pause();
   }
 
@@ -59,13 +60,14 @@ class Explorer {
   }
 
   back() {
-    const latest = this.swapsMade; // an agent that finished earlier stays finished
-    for (const sort of this.sorts) if (sort.steps.length - 1 === latest) sort.back();
+    for (const sort of this.history.pop()) sort.back();
     this.pause();
   }
 
   advance() {
-    for (const sort of this.sorts) if (sort.canStep) sort.step();
+    const moving = this.sorts.filter((sort) => sort.canStep);
+    for (const sort of moving) sort.step();
+    if (moving.length) this.history.push(moving);
   }
 
   step() {
@@ -95,7 +97,7 @@ class Explorer {
     this.panels.forEach((panel, index) => panel.show(this.sorts[index], this.labels));
     // Not `disabled`, which would drop the keyboard's focus at the end of a sort.
     const { restart, back, step, play } = this.buttons;
-    restart.ariaDisabled = back.ariaDisabled = this.shelf.inert || this.swapsMade === 0;
+    restart.ariaDisabled = back.ariaDisabled = this.shelf.inert || this.history.length === 0;
     step.ariaDisabled = play.ariaDisabled = !this.canStep;
     play.textContent = this.timer === null ? "Play" : "Pause";
   }
