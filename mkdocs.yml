@@ -6,7 +6,17 @@ use_directory_urls: false
 theme:
   name: material
   font: false
-  palette: { primary: custom, accent: custom }
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: custom
+      accent: custom
+      toggle: { icon: material/weather-night, name: Switch to the dark theme }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: custom
+      accent: custom
+      toggle: { icon: material/weather-sunny, name: Switch to the light theme }
   icon: { logo: material/sort-ascending }
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, navigation.top, toc.follow, toc.integrate]
 extra:

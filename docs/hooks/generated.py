@@ -29,6 +29,8 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
         name, *arguments = marker[1].split()
         return GENERATORS[name](*arguments)
 
+    if page.url.startswith("reference/"):  # a search shows the page that explains a term first
+        page.meta["search"] = {"boost": 0.01}
     with mock.patch.dict(os.environ, {SCRIPT_URL_VARIABLE: get_relative_url(SCRIPTS, page.url)}):
         return MARKER.sub(generate, markdown)
 

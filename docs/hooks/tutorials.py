@@ -3,6 +3,7 @@
 With SORTINTERP_DOCS_REUSE=1, a notebook whose code is unchanged keeps the outputs of the last build.
 """
 
+import base64
 import html
 import logging
 import os
@@ -35,8 +36,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     sources = sorted((ROOT / "tutorials").glob("*.ipynb"))
     with ThreadPoolExecutor(2) as pool:
         for source, notebook in zip(sources, pool.map(executed, sources), strict=True):
-            files.append(File.generated(config, f"tutorials/{source.stem}.md", content=page(notebook, source.name)))
-            files.append(File.generated(config, f"tutorials/{source.name}", abs_src_path=str(source)))
+            files.append(File.generated(config, f"tutorials/{source.stem}.md", content=page(notebook, source)))
 
 
 def code_cells(notebook: NotebookNode) -> list[NotebookNode]:
@@ -67,7 +67,7 @@ def executed(source: Path) -> NotebookNode:
     return notebook
 
 
-def page(notebook: NotebookNode, name: str) -> str:
+def page(notebook: NotebookNode, source: Path) -> str:
     parts = []
     for cell in notebook.cells:
         if cell.cell_type == "markdown":  # links are written to work in a checkout
@@ -75,8 +75,15 @@ def page(notebook: NotebookNode, name: str) -> str:
         else:
             parts.append(f"```python\n{cell.source}\n```")
             parts += [output_html(output) for output in cell.outputs if not is_progress_bar(output)]
-    parts.insert(1, f"[Download this notebook]({name}){{ .md-button download }}")
+    parts.insert(1, download_link(source))
     return "\n\n".join(parts)
+
+
+def download_link(source: Path) -> str:
+    """A link that holds the notebook itself: from a page on disk, a browser will not download another file."""
+    address = "data:application/x-ipynb+json;base64," + base64.b64encode(source.read_bytes()).decode()
+    link = f'<a class="md-button" download="{source.name}" href="{address}">Download this notebook</a>'
+    return f"<p data-search-exclude>{link}</p>"
 
 
 def is_progress_bar(output: NotebookNode) -> bool:
