@@ -40,6 +40,7 @@ from .sweeps.sweep import sweep as sweep
 from .tasks.permutations import permutations as permutations
 from .tasks.sequence import SequenceTask as SequenceTask
 from .tasks.swap import SwapTask as SwapTask
+from .training.growth import grow as grow
 from .training.imitation import imitate as imitate
 from .training.ppo.driver import train_agent as train_agent
 from .training.ppo.runs import TrainingDiverged as TrainingDiverged

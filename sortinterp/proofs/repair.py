@@ -15,7 +15,8 @@ from sortinterp.probes.hooks import probed_agent
 from sortinterp.progress import progress_bar
 from sortinterp.proofs.certificates import Certificate, certify_by, checked_workers, chosen_methods, deadline_after
 from sortinterp.proofs.search import CounterexampleSearch, climb
-from sortinterp.training.imitation import MAX_STEPS, Imitator, stage_generator, stage_seed, trainable_architecture
+from sortinterp.training.imitation import MAX_STEPS, Imitator, stage_generator, stage_seed
+from sortinterp.training.ppo.runs import architecture_and_task
 
 _ROUND_STEPS = 100  # between two searches
 _HALF_BATCH = 128  # a batch is half hard inputs, and half fresh ones, so that the rest is not forgotten
@@ -62,7 +63,9 @@ def repair(
         (False, True, ('imitation', 'repair'))
     """
     start = probed_agent(agent)
-    trainable_architecture(start)
+    if not start.swap_task.is_plain:
+        raise ValueError(f"repair serves adjacent swaps, and not {start.task.describe()}.")
+    architecture_and_task(start)  # refuses an agent that cannot be trained
     methods, seed, workers = chosen_methods(start), stage_seed(start, seed), checked_workers(workers)
     rate = checks.real("learning_rate", learning_rate, 0, above=True)
     max_steps, deadline = checks.whole("max_steps", max_steps, 0, MAX_STEPS), deadline_after(time_limit)

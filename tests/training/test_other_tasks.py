@@ -13,7 +13,7 @@ from sortinterp.models.configs import agent_architecture, critic_architecture
 from sortinterp.training.ppo import streams
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.runs import plan_run
-from sortinterp.training.ppo.settings import ANY_SWAPS, PPOSettings
+from sortinterp.training.ppo.settings import LONG_SEQUENCES, PPOSettings
 from sortinterp.training.ppo.torch_engine import rollout
 from sortinterp.training.ppo.torch_engine.engine import TorchEngine
 from tests.helpers import random_network
@@ -127,5 +127,5 @@ def test_the_recipe_for_any_swaps_beats_a_random_move():
     task, states = si.SwapTask(6, "any"), si.permutations(6)
     right = task.correct(states)
     for seed in range(sized(10, 2)):
-        agent = si.train_agent(si.agent_config(task=task), seed=seed, **ANY_SWAPS)
+        agent = si.train_agent(si.agent_config(task=task), seed=seed, **LONG_SEQUENCES)
         assert right[np.arange(len(states)), agent.act(states)].mean() > right.mean() + 0.3

@@ -88,7 +88,5 @@ LONG_SEQUENCES: Mapping[str, Any] = MappingProxyType(
     }
 )
 
-ANY_SWAPS: Mapping[str, Any] = MappingProxyType({**LONG_SEQUENCES})
-
 LONG_SEQUENCE_STEPS: Mapping[int, int] = MappingProxyType({8: 3_000_000, 12: 4_000_000, 16: 6_000_000})
 """The environment steps that the recipe takes at each length."""
