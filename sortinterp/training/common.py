@@ -5,6 +5,8 @@ from typing import Any
 
 from sortinterp import checks
 
+MAX_SNAPSHOTS = 20_000  # a file of one-layer agents with twice as many would exceed safetensors' limit on its header
+
 
 class TrainingDiverged(RuntimeError):
     """Training drove a model's weights or gradients to NaN or infinity."""
@@ -30,7 +32,19 @@ def checked_device(device: Any) -> str:
             f'device="{name}" was asked for, but torch {torch.__version__} finds {count or "no"} {parsed.type} '
             f'device{"s" * (count != 1)} here. Use device="cpu", or install a build of torch that supports yours.'
         )
-    return str(parsed)
+    return numbered(str(parsed))
+
+
+def numbered(device: str) -> str:
+    """`device`, with `"cuda"` as the number of this thread's current device.
+
+    Without a number, torch takes each thread's own current device, while TransformerLens takes device 0.
+    """
+    if device != "cuda":
+        return device
+    import torch
+
+    return f"cuda:{torch.cuda.current_device()}"
 
 
 def checked_snapshots(snapshots: Any, steps: int) -> tuple[int, ...]:
@@ -38,5 +52,5 @@ def checked_snapshots(snapshots: Any, steps: int) -> tuple[int, ...]:
     if snapshots is None:
         return ()
     is_many = isinstance(snapshots, Iterable) and not isinstance(snapshots, str) and getattr(snapshots, "ndim", 1) > 0
-    given = snapshots if is_many else [snapshots]
+    given = checks.limited("snapshots", snapshots, MAX_SNAPSHOTS) if is_many else [snapshots]
     return tuple(sorted({checks.whole("a snapshot's step", step, 0, steps) for step in given}))

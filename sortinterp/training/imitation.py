@@ -86,7 +86,7 @@ def imitate(
     """
     architecture, trained_on = architecture_and_task(config, task)
     steps = checks.whole("steps", steps, 0, MAX_STEPS)
-    kept, seed = checked_snapshots(snapshots, steps), stage_seed(config, seed)
+    kept, seed = set(checked_snapshots(snapshots, steps)), stage_seed(config, seed)
     settings: dict[str, Any] = {
         "learning_rate": checks.real("learning_rate", learning_rate, 0),
         "anneal_lr": checks.flag("anneal_lr", anneal_lr),

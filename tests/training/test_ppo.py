@@ -121,6 +121,7 @@ def test_a_run_that_never_sorts_points_to_the_shaped_reward():
         ({"reward": "dense"}, "'sparse', 'shaped'"),
         ({"seed": -1}, "seed must be"),
         ({"snapshots": [10**10]}, "snapshot"),
+        ({"snapshots": range(10**9)}, "limit of 20,000"),
         ({"engine": "jax"}, "'kernel', 'torch'"),
         ({"device": "gpu"}, "no device 'gpu'"),
     ],

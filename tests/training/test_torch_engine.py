@@ -1,6 +1,10 @@
 """The torch engine against the kernel and plain PPO, and its promise to stay on the device."""
 
+import contextlib
 import dataclasses
+import gc
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from sortinterp.training.ppo.engines import MEASURES, Checkpoint
 from sortinterp.training.ppo.kernel.engine import KernelEngine
 from sortinterp.training.ppo.runs import plan_run
 from sortinterp.training.ppo.settings import PPOSettings
+from sortinterp.training.ppo.torch_engine import engine as engine_module
 from sortinterp.training.ppo.torch_engine import rollout
 from sortinterp.training.ppo.torch_engine.engine import TorchEngine
 from tests.training.kernel_tools import kernel_orders, played_by, random_start
@@ -193,6 +198,47 @@ def test_populations_hold_one_shape_and_fit_in_memory():
 def test_cuda_without_a_device_is_refused():
     with pytest.raises(ValueError, match=r'finds no cuda devices here\. Use device="cpu"'):
         si.train_agent(si.agent_config(), 1024, device="cuda")
+
+
+def test_cuda_means_the_current_device_to_transformer_lens_too(monkeypatch):
+    from transformer_lens.utilities import get_device_for_block_index
+
+    for name, answer in {"is_available": True, "device_count": 2, "current_device": 1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    shape = agent_architecture(3, 4, **DEEP)
+    devices = [plan_run(shape, 0, engine="torch", device=name).device for name in ("cuda", "cuda:0")]
+    assert [get_device_for_block_index(0, shape.to_config(device=name)).index for name in devices] == [1, 0]
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_finished_engine_and_its_graph_are_freed_without_the_garbage_collector(is_captured, monkeypatch):
+    made = []
+
+    class Graph:
+        def __init__(self):
+            made.append(weakref.ref(self))
+
+        def replay(self):
+            pass
+
+    def noting(*arguments):
+        made.append(weakref.ref((engine := TorchEngine(*arguments)).population.weights))
+        return engine
+
+    monkeypatch.setattr(engine_module, "TorchEngine", noting)
+    if is_captured:
+        monkeypatch.setattr(engine_module, "_CAPTURED_ON", ("cpu",))
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        for name in ("Stream", "current_stream"):
+            monkeypatch.setattr(torch.cuda, name, mock.Mock())
+        for name in ("device", "stream", "graph"):
+            monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+    gc.disable()
+    try:
+        train_population(runs_for([0], steps=128, update_epochs=1))
+        assert [each() for each in made] == [None] * (1 + is_captured)
+    finally:
+        gc.enable()
 
 
 @needs_cuda

@@ -176,6 +176,10 @@ class Record:
         self._kept = dict(start.snapshots) if start is not None and resumes else {}
         self.step = self._earlier.steps
         self.final_step = self._rounded(run.steps)
+        self._due: dict[int, list[int]] = {}  # the snapshots to take at the end of each update that has any
+        for step in run.snapshots:
+            if step not in self._kept:
+                self._due.setdefault(self._rounded(step), []).append(step)
         self._rows: list[np.ndarray] = []
         self._taken: dict[int, Agent] = {}
         self._last: Checkpoint | None = None
@@ -215,9 +219,7 @@ class Record:
 
     def stops(self) -> list[int]:
         """The steps at which a checkpoint is needed."""
-        return sorted(
-            {self._rounded(step) for step in self.run.snapshots if step not in self._kept} | {self.final_step}
-        )
+        return sorted({*self._due, self.final_step})
 
     def learning_rates(self, most: int, stop: int) -> Float[np.ndarray, " updates"]:
         """The learning rates of the next updates: no more than `most`, and none past the step `stop`."""
@@ -237,9 +239,8 @@ class Record:
         self._last = checkpoint
         if not self.diverged and not all(np.isfinite(a).all() for each in checkpoint.weights for a in each.values()):
             self._diverged_at = self.step
-        for step in self.run.snapshots:
-            if step not in self._kept and self._rounded(step) == self.step:
-                self._taken[step] = self._agent(checkpoint, Training(steps=self.step))
+        if steps := self._due.get(self.step):
+            self._taken |= dict.fromkeys(steps, self._agent(checkpoint, Training(steps=self.step)))
 
     def result(self) -> Agent | TrainingDiverged:
         run = self.run

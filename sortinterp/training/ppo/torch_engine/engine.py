@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.tasks.swap import SwapTask
+from sortinterp.training.common import numbered
 from sortinterp.training.ppo.engines import Checkpoint, Episodes, Experience, Pair
 from sortinterp.training.ppo.runs import AgentRun
 from sortinterp.training.ppo.settings import ADAM_BETAS, ADAM_EPSILON, ADVANTAGE_EPSILON, CLIP_EPSILON
@@ -31,6 +34,7 @@ from sortinterp.training.ppo.torch_engine.rollout import (
 
 _HOST_BYTES = 2**30  # for all the populations that train at once on a CPU
 _CPU_POPULATION = 64  # a larger one is no faster there, and a killed sweep would lose more
+_CAPTURED_ON = ("cuda",)  # the kinds of device on which an update is replayed as a graph
 _CAPTURING = threading.Lock()  # CUDA allows one capture at a time in a process
 
 
@@ -206,41 +210,53 @@ class Updater:
         return norm
 
 
+def captured(
+    updater: Updater, population: Population, learning_rate: Float[Tensor, ""]
+) -> Callable[[], Float[Tensor, "agent measure"]]:
+    """A function that replays one update as a CUDA graph: one launch in place of thousands.
+
+    The graph uses the memory of the arguments, which the caller must keep alive.
+    """
+    device = population.weights.device
+    with _CAPTURING, torch.cuda.device(device):
+        # The traceback of a cancelled run can hold its graph in a cycle, and to free a graph during a capture is an
+        # error. torch does not collect garbage beforehand.
+        gc.collect()
+        # Libraries set themselves up on first use, which a capture forbids, so a copy is updated beforehand.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            updater.update(Population(*(tensor.clone() for tensor in population)), learning_rate)
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            measures = updater.update(population, learning_rate)
+
+    def replay() -> Float[Tensor, "agent measure"]:
+        with torch.cuda.device(device):
+            graph.replay()
+            return measures.clone()
+
+    return replay
+
+
 class TorchEngine:
-    """Trains runs that differ only in their seeds, as one batch on their device."""
+    """Trains runs that differ only in their seeds, as one batch on their device.
+
+    Nothing that it holds may refer back to it, so that its device memory is freed as soon as it is dropped.
+    """
 
     def __init__(self, runs: Sequence[AgentRun], starts: Sequence[Checkpoint], pause: Callable[[], None]) -> None:
-        self._device = torch.device(runs[0].device)
+        self._device = torch.device(numbered(runs[0].device))
         with torch.inference_mode(False):
             self.updater = Updater(runs, self._device)
             self.population = Population.of(starts, self.updater.networks, self._device)
             self._rate = torch.zeros((), dtype=torch.float32, device=self._device)
-            is_captured = self._device.type == "cuda" and isinstance(runs[0].task, SwapTask)
-            self._update = self._captured() if is_captured else self._eager
+            if self._device.type in _CAPTURED_ON and isinstance(runs[0].task, SwapTask):
+                self._update = captured(self.updater, self.population, self._rate)
+            else:
+                self._update = functools.partial(self.updater.update, self.population, self._rate)
         self.updater.pause = pause
-
-    def _eager(self) -> Float[Tensor, "agent measure"]:
-        return self.updater.update(self.population, self._rate)
-
-    def _captured(self) -> Callable[[], Float[Tensor, "agent measure"]]:
-        """An update launches thousands of tiny kernels. As a graph, it costs one launch."""
-        with _CAPTURING, torch.cuda.device(self._device):
-            # Libraries set themselves up on first use, which a capture forbids, so a copy is updated beforehand.
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self.updater.update(Population(*(tensor.clone() for tensor in self.population)), self._rate)
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                measures = self._eager()
-
-        def replay() -> Float[Tensor, "agent measure"]:
-            with torch.cuda.device(self._device):
-                graph.replay()
-                return measures.clone()
-
-        return replay
 
     def advance(self, learning_rates: Float[np.ndarray, " updates"]) -> Float[np.ndarray, "agents updates measure"]:
         measures = []
