@@ -48,7 +48,8 @@ def repair(
     got; `training.settings["repair"]["proved"]` says which happened.
 
     Args:
-        agent: An agent that `certify` can prove, without hooks. It is left as it is.
+        agent: An agent that `certify` can prove, so on any moves but with nothing noisy or hidden, and without hooks.
+            It is left as it is.
         seed: Decides the searches and the batches; the agent's own, or 0, unless given.
         learning_rate: Adam's.
         max_steps: The most Adam steps to take.
@@ -63,10 +64,8 @@ def repair(
         (False, True, ('imitation', 'repair'))
     """
     start = probed_agent(agent)
-    if not start.swap_task.is_plain:
-        raise ValueError(f"repair serves adjacent swaps, and not {start.task.describe()}.")
-    architecture_and_task(start)  # refuses an agent that cannot be trained
     methods, seed, workers = chosen_methods(start), stage_seed(start, seed), checked_workers(workers)
+    architecture_and_task(start)  # refuses an agent that cannot be trained
     rate = checks.real("learning_rate", learning_rate, 0, above=True)
     max_steps, deadline = checks.whole("max_steps", max_steps, 0, MAX_STEPS), deadline_after(time_limit)
 
@@ -98,7 +97,7 @@ class _HardInputTrainer:
         self._rows: list[tuple[float, ...]] = []
 
     def current(self) -> Agent:
-        return Agent(self.imitator.network())
+        return Agent(self.imitator.network(), task=self._task)
 
     def add_counterexample(self, ranks: list[int]) -> None:
         """Add a wrong input to the pool, with its hardest neighbours, since errors come in clusters."""

@@ -68,6 +68,19 @@ def test_an_agent_that_could_never_be_proved_is_refused_at_once():
         si.repair(random_agent(11, n_heads=2))
 
 
+def test_an_agent_on_other_moves_is_repaired_for_those_moves():
+    task, states = si.SwapTask(4, "any"), si.permutations(4)
+    flawed = si.imitate(agent_architecture(task=task, d_model=16), 10, task=task)
+    repaired = si.repair(flawed, learning_rate=0.01, max_steps=100)
+    before, after = (task.correct(states)[np.arange(23), each.act(states)].all() for each in (flawed, repaired))
+    assert (before, after, repaired.task, repaired.training.settings["repair"]["proved"]) == (False, True, task, True)
+
+
+def test_a_noisy_task_has_no_agent_that_is_always_right():
+    with pytest.raises(ValueError, match=r"no agent is right on every observation of .* noise 0\.1"):
+        si.repair(random_agent(4, task=si.SwapTask(4, noise=0.1)))
+
+
 @pytest.mark.slow
 def test_length_12_is_trained_repaired_and_proved():
     agent = si.train_agent(agent_architecture(12, 32), LONG_SEQUENCE_STEPS[12], **LONG_SEQUENCES)

@@ -1,6 +1,7 @@
 """Training on the user's own Gymnasium environment."""
 
 import dataclasses
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -42,6 +43,7 @@ class Corridor(gymnasium.Env):
 
 
 SHAPE = agent_architecture(task=Corridor, d_model=8)
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format2" / "agent_on_environment.safetensors"
 SHORT = {"task": Corridor, "num_steps": 4}
 PAIRS = np.array([(goal, walker) for goal in range(5) for walker in range(5) if goal != walker])
 
@@ -60,17 +62,22 @@ def test_an_environment_that_is_not_about_sorting_is_learnt(walker):
 
 def test_probes_that_need_no_target_work_and_the_others_say_why_not(walker):
     assert si.attention_rows(walker, PAIRS).size
-    for needs_a_target in (si.imitate, si.repair):
-        with pytest.raises(ValueError, match="which moves are right"):
-            needs_a_target(walker)
+    for agent in (walker, si.load(FIXTURE)):
+        for needs_a_target in (si.imitate, si.repair):
+            with pytest.raises(ValueError, match="which moves are right"):
+                needs_a_target(agent)
 
 
-def test_a_file_trains_on_once_it_is_given_its_environment(walker, tmp_path):
-    path, total = walker.save(tmp_path / "walker"), walker.training.steps + 256
+def test_a_file_of_format_2_opens_whole_and_trains_on_once_it_is_given_its_environment():
+    agent = si.load(FIXTURE)
+    assert (agent.task.name, agent.task.factory, list(agent.snapshots)) == ("Corridor", None, [256])
+    assert agent.act(PAIRS).tolist() == (PAIRS[:, 0] > PAIRS[:, 1]).tolist()
+    total = agent.training.steps + 256
     with pytest.raises(ValueError, match=r"only the name of the environment 'Corridor'.*task="):
-        si.train_agent(si.load(path), total)
-    with pytest.warns(UserWarning, match="start new episodes"):
-        assert len(si.train_agent(si.load(path), total, task=Corridor).history) == len(walker.history) + 1
+        si.train_agent(agent, total)
+    for start, task in ((agent, Corridor), (si.load(FIXTURE, task=Corridor), None)):
+        with pytest.warns(UserWarning, match="start new episodes"):
+            assert len(si.train_agent(start, total, task=task).history) == len(agent.history) + 1
 
 
 @pytest.mark.parametrize("shape", [SHAPE, dataclasses.replace(SHAPE, n_layers=2, d_mlp=4)], ids=["folded", "deep"])

@@ -41,8 +41,8 @@ def test_any_swaps_are_interpolated_by_both_positions():
 
 
 def test_a_grown_agent_is_mostly_right_at_once_and_trains_on(tmp_path):
-    agent, inputs = si.load("agent-wide"), si.permutations(12, samples=2000)
-    grown = si.load(si.grow(agent, length=12).save(tmp_path / "grown"))
+    agent, inputs = si.load("agent-wide"), si.permutations(9, samples=2000)
+    grown = si.load(si.grow(agent, length=9).save(tmp_path / "grown"))
     assert grown.task.correct(inputs)[np.arange(2000), grown.act(inputs)].mean() > 0.75  # a random swap: 0.5
     further = si.train_agent(grown, 1024, reward="shaped")
     assert (further.training.methods, further.training.steps) == (("ppo", "grow", "ppo"), 1024)

@@ -1,6 +1,7 @@
 """Training on every kind of `SwapTask`."""
 
 import dataclasses
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -90,6 +91,14 @@ def test_a_noisy_run_goes_on_from_a_file_exactly(tmp_path):
     whole, resumed = si.train_agent(shape, 128, snapshots=[32], **settings), si.train_agent(half, 128)
     np.testing.assert_equal(resumed.to_file().tensors, whole.to_file().tensors)
     assert resumed.task == resumed.snapshots[32].task == task
+
+
+def test_an_agent_of_format_2_opens_whole_and_trains_on():
+    agent = si.load(Path(__file__).parents[1] / "fixtures" / "format2" / "agent_on_task.safetensors")
+    assert agent.task == agent.snapshots[1024].task == TASKS[-1]
+    assert (agent.training.steps, len(agent.history), agent.critic_network is None) == (8192, 8, False)
+    np.testing.assert_allclose(agent.logits([2, None, 2]), [-3.815617, 2.459713], atol=1e-5)
+    assert si.train_agent(agent, 9216).training.state["adam_steps"] == 9 * 16
 
 
 def test_on_a_new_task_an_agent_keeps_only_its_weights_and_settings():

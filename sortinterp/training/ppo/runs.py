@@ -67,6 +67,8 @@ def plan_run(
     steps = checks.whole("steps", steps, 0, MAX_STEPS)
     device = checked_device(device)
     ppo = PPOSettings(**settings)
+    if isinstance(task, EnvironmentTask) and task.factory is None:
+        raise ValueError(f"a config or a file keeps only the name of {task.describe()}. Pass it again as task=.")
     if isinstance(task, EnvironmentTask) and ppo.reward != "sparse":
         raise ValueError(
             f"reward= chooses among a SwapTask's rewards, and {task.describe()} gives its own. Leave it out."
@@ -128,8 +130,6 @@ def _fitting_task(architecture: Architecture, task: Any) -> AgentTask:
             f"an agent for this task ({task.describe()}) needs {needed}, but this one has {given}. "
             "Give the same task= here and to sortinterp.agent_config."
         )
-    if isinstance(task, EnvironmentTask) and task.factory is None:
-        raise ValueError(f"a config or a file keeps only the name of {task.describe()}. Pass it again as task=.")
     architecture.to_json()  # so that the result can be saved
     return task
 
