@@ -35,7 +35,10 @@ class Baseline(NamedTuple):
 class Metric:
     """A built-in metric or the user's function, and the output positions that it reads.
 
-    Its methods take a model's output logits, `[..., output position, column]`, and select those positions.
+    Its methods take the logits at those positions alone.
+
+    Attributes:
+        outputs: The positions that it reads, counted among the model's output positions.
     """
 
     def __init__(self, model: AdaptedModel, metric: MetricArgument, outputs: Any, n_tokens: int) -> None:
@@ -58,11 +61,10 @@ class Metric:
             self.outputs = [each - positions[0] for each in chosen("outputs", outputs, len(positions), positions[0])]
         except ValueError as error:
             raise ValueError(f"{error} Those are the positions at which this model gives its answer.") from None
-        self._index: Any = slice(None) if outputs is None else self.outputs
 
     def same_outputs(self, first: torch.Tensor, second: torch.Tensor) -> Bool[np.ndarray, " pair"]:
         """Whether two runs give the same output at every position that is read."""
-        first_read, second_read = (each[:, self._index].cpu().double().numpy() for each in (first, second))
+        first_read, second_read = (each.cpu().double().numpy() for each in (first, second))
         return same_outputs(self._model.adapter, first_read, second_read)
 
     def baseline(
@@ -88,15 +90,15 @@ class Metric:
                     "accuracy needs the right answer to each clean input, and no task gives it here. Declare one with "
                     "Sorter.from_model(model, task=...) or Agent.from_model, or use metric='kl' or 'logit_diff'."
                 )
-            weights = torch.from_numpy(correct)
-        weights = None if weights is None else weights[:, self._index].cpu().double()
-        return Baseline(unpatched[:, self._index].cpu().double(), weights)
+            weights = torch.from_numpy(correct[:, self.outputs])
+        weights = None if weights is None else weights.cpu().double()
+        return Baseline(unpatched.cpu().double(), weights)
 
     def values(
         self, patched: Float[torch.Tensor, "patch pair output column"], baseline: Baseline
     ) -> Float[torch.Tensor, "patch pair"]:
         """A built-in metric, averaged over the output positions that it reads."""
-        after, (before, weights) = patched[:, :, self._index].cpu().double(), baseline
+        after, (before, weights) = patched.cpu().double(), baseline
         if self._kind == "kl":
             temperature = self._model.adapter.temperature
             log_after, log_before = (after / temperature).log_softmax(-1), (before / temperature).log_softmax(-1)
@@ -109,11 +111,6 @@ class Metric:
                 raise ValueError("a patched run's output holds NaN. Check the model's hooks and its weights.")
             return weights.expand_as(after).gather(-1, after.argmax(-1, keepdim=True)).mean((-1, -2))
         return (after * weights).where(weights != 0, 0).sum(-1).mean(-1)
-
-    def apply_function(self, logits: Float[torch.Tensor, "pair output column"]) -> Any:
-        """What the user's function returns for one patch."""
-        assert self.function is not None
-        return self.function(logits[:, self._index])
 
     def over_chunks(
         self, parts: Iterable[tuple[Baseline, Iterable[torch.Tensor]]], shape: tuple[int, int], each: bool = False
@@ -131,7 +128,7 @@ class Metric:
             size = shape[0] * shape[1] * base.logits[0].numel() * 4
             check_size("the logits for your metric", size, "Pass fewer inputs, or use a built-in metric.")
             kept.append(torch.cat(list(groups)))
-        results = (self.apply_function(torch.cat(logits)) for logits in zip(*kept, strict=True))
+        results = (self.function(torch.cat(logits)) for logits in zip(*kept, strict=True))
         return np.array([checked_result(result, shape[1], each) for result in results])
 
 

@@ -9,7 +9,7 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent
 from sortinterp.models.protocol import AdaptedModel, adapted
-from sortinterp.probes.inputs import random_indices
+from sortinterp.probes.inputs import draw_inputs
 from sortinterp.probes.tables import labels
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.swap import SwapTask
@@ -52,7 +52,7 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples:
     adapter, kind = subject.adapter, checks.one_of("kind", kind, ["answer", "reversed", "swap", "random"])
     samples = checks.whole("samples", samples, 1, MAX_PAIRS)
     if inputs is None:
-        inputs = labels(adapter.vocab)[_drawn(adapter, generator, samples, varied=kind == "swap")]
+        inputs = labels(adapter.vocab)[_drawn(subject, generator, samples, varied=kind == "swap")]
     clean = as_batch(inputs).values
     indices = adapter.indices(clean)
     if kind == "reversed":
@@ -60,7 +60,7 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples:
     if kind == "swap":
         return Pairs(clean.copy(), _one_swap_away(clean, indices, generator))
     if kind == "random":
-        others = other_inputs(adapter, indices, generator)
+        others = other_inputs(subject, indices, generator)
     else:
         others = _with_other_answers(subject, indices, generator)
     if adapter.ranked and _are_permutations(indices) and _are_permutations(others):
@@ -68,12 +68,13 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples:
     return Pairs(clean.copy(), labels(adapter.vocab)[others])
 
 
-def _drawn(adapter: Adapter, generator: np.random.Generator, count: int, varied: bool) -> Indices:
+def _drawn(model: AdaptedModel, generator: np.random.Generator, count: int, varied: bool) -> Indices:
     """Random inputs; if `varied`, none with all its items equal, where the model allows that."""
-    indices = random_indices(adapter, generator, count)
-    if varied and min(len(adapter.vocab), indices.shape[1]) > 1:
-        while (constant := np.ptp(indices, axis=1) == 0).any():
-            indices[constant] = random_indices(adapter, generator, int(constant.sum()))
+    indices = draw_inputs(model, generator, count)
+    for _ in range(_DRAWS * varied):
+        if not (constant := np.ptp(indices, axis=1) == 0).any():
+            break
+        indices[constant] = draw_inputs(model, generator, int(constant.sum()))
     return indices
 
 
@@ -88,25 +89,26 @@ def _one_swap_away(
     return np.take_along_axis(values, places + (places == left) - (places == left + 1), axis=1)
 
 
-def other_inputs(adapter: Adapter, indices: Indices, generator: np.random.Generator) -> Indices:
-    """For each input, a random one that differs from it, as indices into the vocabulary."""
-    if len(adapter.vocab) == 1 or (adapter.ranked and adapter.max_length == 2):
-        return indices[:, ::-1]  # there is nothing to choose from
+def other_inputs(model: AdaptedModel, indices: Indices, generator: np.random.Generator) -> Indices:
+    """For each input, a random one that differs from it, if the task has one, as indices into the vocabulary."""
+    if model.adapter.ranked and model.adapter.distinct and indices.shape[1] == 2:
+        return indices[:, ::-1].copy()  # the one other input is sorted, and would never be drawn
     others = indices.copy()
-    while (same := (others == indices).all(axis=1)).any():
-        others[same] = random_indices(adapter, generator, int(same.sum()), indices.shape[1])
+    for _ in range(_DRAWS):
+        if not (same := (others == indices).all(axis=1)).any():
+            break
+        others[same] = draw_inputs(model, generator, int(same.sum()), indices.shape[1])
     return others
 
 
 def _with_other_answers(model: AdaptedModel, indices: Indices, generator: np.random.Generator) -> Indices:
     """For each input, one with another right answer, and where a task leaves a choice or none is known, output."""
-    adapter = model.adapter
-    others = indices[:, ::-1].copy() if adapter.ranked else other_inputs(adapter, indices, generator)
+    others = indices[:, ::-1].copy() if model.adapter.ranked else other_inputs(model, indices, generator)
     grades = _difference(model, indices, others)
     for _ in range(_DRAWS):
         if not len(rows := np.flatnonzero(grades < 3)):
             break
-        drawn = other_inputs(adapter, indices[rows], generator)
+        drawn = other_inputs(model, indices[rows], generator)
         better = (new := _difference(model, indices[rows], drawn)) > grades[rows]
         others[rows[better]], grades[rows[better]] = drawn[better], new[better]
     if alike := int((grades < 2).sum()):

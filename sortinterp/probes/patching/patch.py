@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sortinterp import checks
-from sortinterp.models.changes import first_hook
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.hooks import input_chunks, probed, run
-from sortinterp.probes.inputs import encoded
+from sortinterp.probes.inputs import input_tokens
 from sortinterp.probes.patching.metrics import Baseline, Metric, MetricArgument
 from sortinterp.probes.patching.pairs import check_lengths, paired_tokens, warn_if_alike
-from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, StackedRunner, Tokens, agree
+from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, Tokens, fastest_runner
 from sortinterp.probes.patching.sites import chosen, chosen_tokens, chosen_units, find_site, switched_on
 from sortinterp.probes.tables import check_table_size, labels, optional_ints, tidy
 
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
 Prepare = Callable[[PlainRunner, slice], tuple[Run, Activations, Baseline]]
 """For some rows of the inputs: the unpatched run, the activations to patch in, and the metric's baseline."""
 
-_TRIAL_ROWS = 16
-_TOLERANCE = 1e-4  # of the largest logit: a faster runner that is further than this from the model is not used
 _FEWER = "Pass fewer inputs, sites, layers, neurons or positions."
 
 
@@ -131,7 +128,7 @@ def ablate(
         [False, False, False, True]
     """
     subject, generator = probed(model), np.random.default_rng(checks.seed(seed))
-    method, tokens = checks.one_of("method", method, ["zero", "mean", "resample"]), encoded(subject.adapter, inputs)
+    method, tokens = checks.one_of("method", method, ["zero", "mean", "resample"]), input_tokens(subject, inputs)
     cells = _grid(subject, tokens.shape, site, layers, heads, neurons, positions)
     measure = Metric(subject, metric, outputs, tokens.shape[1])
     if method == "zero" and reference is not None:
@@ -178,7 +175,7 @@ def _grid(
 def _reference_tokens(model: AdaptedModel, tokens: Tokens, reference: Any) -> Tokens:
     if reference is None and (tokens != tokens[0]).any():
         return tokens
-    pool = encoded(model.adapter, reference, length=model.adapter.n_items(tokens.shape[1]))
+    pool = input_tokens(model, reference, length=model.adapter.n_items(tokens.shape[1]))
     check_lengths("inputs and reference", model.adapter, tokens, pool)
     return pool
 
@@ -210,20 +207,6 @@ def _shared_tokens(model: AdaptedModel, tokens: Tokens) -> dict[int, Any]:
     return {position: name for position, name, is_shared in columns if is_shared}
 
 
-def _fastest_runner(model: AdaptedModel, tokens: Tokens, cells: list[Cell], prepare: Prepare) -> PlainRunner:
-    """The first runner that gives the model's own logits on a trial patch. No shortcut is tried on a hooked model."""
-    plain = PlainRunner(model, cells)
-    if first_hook(model.model):
-        return plain
-    rows, trial = slice(0, _TRIAL_ROWS), [max(cells, key=lambda cell: cell.layer)]
-    for runner in (StackedRunner(model, cells),):
-        own, donors, _ = prepare(runner, rows)
-        quick, real = (next(each.logits(trial, tokens[rows], own.activations, donors)) for each in (runner, plain))
-        if agree(quick, real, _TOLERANCE):
-            return runner
-    return plain
-
-
 def _effects(
     model: AdaptedModel,
     tokens: Tokens,
@@ -240,10 +223,10 @@ def _effects(
     def parts(runner: PlainRunner) -> Iterator[tuple[Baseline, Iterator[torch.Tensor]]]:
         for rows in input_chunks(model, tokens):
             own, donors, baseline = prepare(runner, rows)
-            yield baseline, runner.logits(cells, tokens[rows], own.activations, donors)
+            yield baseline, runner.logits(tokens[rows], own, donors)
 
     with switched_on(model, {cell.hook_name for cell in cells}):
-        values = metric.over_chunks(parts(_fastest_runner(model, tokens, cells, prepare)), shape, each)
+        values = metric.over_chunks(parts(fastest_runner(model, cells, metric.outputs, tokens)), shape, each)
     columns = {
         "site": labels([cell.site.name for cell in cells]),
         "layer": np.array([cell.layer for cell in cells]),

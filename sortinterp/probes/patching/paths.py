@@ -110,15 +110,17 @@ class PathRunner:
     edge's weight times the donor's output of the source less this run's.
     """
 
-    def __init__(self, model: AdaptedModel, graph: Graph, tokens: Tokens, donor_tokens: Tokens, stacks: bool) -> None:
-        self._model, self._graph, self._tokens = model, graph, model.on_device(tokens)
+    def __init__(
+        self, model: AdaptedModel, graph: Graph, tokens: Tokens, donor_tokens: Tokens, outputs: list[int]
+    ) -> None:
+        self._model, self._graph, self._tokens, self._outputs = model, graph, model.on_device(tokens), outputs
         names = [each.hook_name for each in graph.writers + graph.readers]
         with switched_on(model, names):
-            self.own_logits, own = run(model, tokens, names)
-            self.donor_logits, donors = run(model, donor_tokens, names)
+            runs = run(model, tokens, names), run(model, donor_tokens, names)
+        (self.own_logits, own), (self.donor_logits, donors) = ((logits[:, outputs], kept) for logits, kept in runs)
         self._donors = {each.hook_name: donors[each.hook_name] for each in graph.writers}
         self._check_sums(own, donors)
-        self._budget = PASS_FLOATS if stacks else 1
+        self._budget = 1 if first_hook(model.model) else PASS_FLOATS  # the user's hooks see one batch at a time
         self._floats_each = len(tokens) * model.network.architecture.activation_floats(tokens.shape[1])
 
     def _change(self, name: str, value: torch.Tensor) -> Float[torch.Tensor, "copy batch position source d_model"]:
@@ -194,7 +196,7 @@ class PathRunner:
         edits |= {name: functools.partial(read, targets=own) for name, own in _slices(graph.readers)}
         with switched_on(self._model, edits), hooked(self._model, edits):
             logits = module(self._tokens.repeat(len(weights), 1))
-        return self._model.adapter.outputs(logits).unflatten(0, (len(weights), batch))
+        return self._model.adapter.outputs(logits)[:, self._outputs].unflatten(0, (len(weights), batch))
 
 
 def _slices(groups: list[Nodes]) -> Iterator[tuple[str, slice]]:
@@ -224,7 +226,7 @@ class PathExperiment:
     def runner(self, rows: slice) -> tuple[PathRunner, Baseline]:
         """The runner and the baseline for some of the pairs."""
         sides = [self.clean[rows], self.corrupted[rows]][:: 1 if self._noising else -1]
-        runner = PathRunner(self.model, self.graph, sides[0], sides[1], stacks=not first_hook(self.model.model))
+        runner = PathRunner(self.model, self.graph, sides[0], sides[1], self.metric.outputs)
         clean, corrupted = [runner.own_logits, runner.donor_logits][:: 1 if self._noising else -1]
         self._same[rows] = self.metric.same_outputs(clean, corrupted)
         return runner, self.metric.baseline(runner.own_logits, self.clean[rows], clean, corrupted)

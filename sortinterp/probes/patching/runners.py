@@ -1,25 +1,30 @@
-"""Running a whole grid of patches: one at a time, or many in each forward pass where that gives the same."""
+"""Running a whole grid of patches: one at a time, or by a shortcut where that gives the model's own logits."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 
+from sortinterp.models.changes import first_hook
 from sortinterp.models.protocol import AdaptedModel, chunks
+from sortinterp.models.stacked import is_lean
 from sortinterp.probes.hooks import hooked, run
+from sortinterp.probes.patching.lean import LeanModel, Stream
 from sortinterp.probes.patching.sites import Site
 
-if TYPE_CHECKING:
-    import torch
-
 PASS_FLOATS = 2**21  # larger passes leave the processor's cache, and are no faster
+_TRIAL_ROWS = 16
+_TOLERANCE = 1e-4  # of the largest value: a faster runner that is further than this from the model is not used
 
 Tokens = Int[np.ndarray, "batch position"]
-Activations = Mapping[str, "torch.Tensor"]
+Activations = Mapping[str, torch.Tensor]
+Logits = Float[torch.Tensor, "cell batch output column"]
 
 
 class Cell(NamedTuple):
@@ -36,83 +41,144 @@ class Cell(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The output logits of a forward pass, and some of its activations."""
+    """A forward pass's logits at the outputs that are read, and some of its activations."""
 
     logits: Float[torch.Tensor, "batch output column"]
     activations: dict[str, torch.Tensor]
 
 
 class PlainRunner:
-    """Runs the whole model once for each patch, so that the user's hooks see the batch that they were written for."""
+    """Runs the whole model once for each patch, so that the user's hooks see the batch that they were written for.
 
-    def __init__(self, model: AdaptedModel, cells: Sequence[Cell]) -> None:
-        self._model, self._names = model, {cell.hook_name for cell in cells}
+    Its logits are those at `outputs`, which count among the model's output positions.
+    """
+
+    def __init__(self, model: AdaptedModel, cells: Sequence[Cell], outputs: list[int]) -> None:
+        self._model, self._cells, self._outputs = model, cells, outputs
+        self._names = {cell.hook_name for cell in cells}
 
     def unpatched(self, *batches: Tokens) -> list[Run]:
         """A run of each batch, with the activations that patching from it or into it needs."""
-        return [Run(*run(self._model, tokens, self._names)) for tokens in batches]
+        return [self._real_run(tokens) for tokens in batches]
 
-    def logits(
-        self, cells: Sequence[Cell], tokens: Tokens, own: Activations, donors: Activations
-    ) -> Iterator[Float[torch.Tensor, "cell batch output column"]]:
-        """The output logits under each cell, some cells at a time. `donors` are the activations to patch in."""
-        for cell in cells:
-            with hooked(self._model, _edits([cell], donors, len(tokens))):
+    def logits(self, tokens: Tokens, own: Run, donors: Activations) -> Iterator[Logits]:
+        """The logits under each cell, some cells at a time. `donors` are the activations to patch in."""
+        for cell in self._cells:
+            with hooked(self._model, {cell.hook_name: partial(_patched, cells=[cell], donor=donors[cell.hook_name])}):
                 logits = run(self._model, tokens)[0]
-            yield logits[None]
+            yield logits[None, :, self._outputs]
+
+    def _real_run(self, tokens: Tokens) -> Run:
+        logits, kept = run(self._model, tokens, self._names)
+        return Run(logits[:, self._outputs], kept)
 
 
 class StackedRunner(PlainRunner):
     """Runs patches on copies of a batch, stacked into one, and skips the layers before them."""
 
-    def __init__(self, model: AdaptedModel, cells: Sequence[Cell]) -> None:
-        super().__init__(model, cells)
+    def __init__(self, model: AdaptedModel, cells: Sequence[Cell], outputs: list[int]) -> None:
+        super().__init__(model, cells, outputs)
         self._architecture = model.network.architecture
-        self._resumes = self._architecture.options.get("positional_embedding_type") != "shortformer"
-        self._names |= {f"blocks.{cell.layer}.hook_resid_pre" for cell in cells}
+        self._starts = {_start_of(cell.layer): cell.layer for cell in cells}
+        self._names |= set(self._starts)
+
+    @torch.no_grad()
+    def is_faithful(self, tokens: Tokens) -> bool:
+        """Whether it gives the model's own logits on these tokens, from each layer that is patched."""
+        logits, kept = self._real_run(tokens)
+        return all(_agree(self._rest(kept[name], layer), logits) for name, layer in self._starts.items())
 
     def unpatched(self, *batches: Tokens) -> list[Run]:
-        return split_run(Run(*run(self._model, np.vstack(batches), self._names)), len(batches[0]))
+        logits, kept = self._run(np.vstack(batches))
+        parts = chunks(len(logits), 1, budget=len(batches[0]))
+        return [Run(logits[rows], {name: each[rows] for name, each in kept.items()}) for rows in parts]
 
-    def logits(
-        self, cells: Sequence[Cell], tokens: Tokens, own: Activations, donors: Activations
-    ) -> Iterator[Float[torch.Tensor, "cell batch output column"]]:
-        import torch
+    @torch.no_grad()
+    def logits(self, tokens: Tokens, own: Run, donors: Activations) -> Iterator[Logits]:
+        for name, group in itertools.groupby(self._cells, lambda cell: cell.hook_name):
+            cells = list(group)
+            differs = cells[0].site.by_position(donors[name] != own.activations[name]).any(dim=-1)
+            for part in (cells[some] for some in chunks(len(cells), own.logits.numel(), PASS_FLOATS)):
+                logits = self._under(part, own.activations[_start_of(part[0].layer)], donors[name])
+                # A patch that puts back the same numbers has no effect, and rounding should not give it one.
+                pairs, copies = (~differs[:, [cell.token for cell in part], [cell.unit for cell in part]]).nonzero().T
+                logits[copies, pairs] = own.logits[pairs]
+                yield logits
 
-        floats_each = len(tokens) * self._architecture.activation_floats(tokens.shape[1])
-        for part in (cells[some] for some in chunks(len(cells), floats_each, PASS_FLOATS)):
-            first = min(cell.layer for cell in part) if self._resumes else None
-            start = self._model.on_device(tokens) if first is None else own[f"blocks.{first}.hook_resid_pre"]
-            with torch.no_grad(), hooked(self._model, _edits(part, donors, len(tokens))):
-                logits = self._model.model(torch.cat([start] * len(part)), start_at_layer=first)
-            yield self._model.adapter.outputs(logits).unflatten(0, (len(part), len(tokens)))
+    def _under(self, cells: Sequence[Cell], stream: Stream, donor: torch.Tensor) -> Logits:
+        """The logits under each of some cells at one hook point, from the stream before their layer."""
+        floats_each, parts = len(stream) * self._architecture.activation_floats(stream.shape[1]), []
+        for some in (cells[each] for each in chunks(len(cells), floats_each, PASS_FLOATS)):
+            with hooked(self._model, {some[0].hook_name: partial(_patched, cells=some, donor=donor)}):
+                parts.append(self._rest(torch.cat([stream] * len(some)), some[0].layer))
+        return torch.cat(parts).unflatten(0, (len(cells), -1))
+
+    def _run(self, tokens: Tokens) -> Run:
+        return self._real_run(tokens)
+
+    def _rest(self, stream: Stream, layer: int) -> Float[torch.Tensor, "batch output column"]:
+        return self._model.adapter.outputs(self._model.model(stream, start_at_layer=layer))[:, self._outputs]
 
 
-def split_run(whole: Run, size: int) -> list[Run]:
-    """The runs of batches of `size` inputs that were stacked into one."""
-    parts = chunks(len(whole.logits), 1, budget=size)
-    return [Run(whole.logits[rows], {name: each[rows] for name, each in whole.activations.items()}) for rows in parts]
+class LeanRunner(StackedRunner):
+    """Runs the patched layer on the real model, and the later ones on a `LeanModel`."""
+
+    def __init__(self, model: AdaptedModel, cells: Sequence[Cell], outputs: list[int]) -> None:
+        super().__init__(model, cells, outputs)
+        self._lean = LeanModel(model, outputs)
+
+    def _rest(self, stream: Stream, layer: int) -> Float[torch.Tensor, "batch output column"]:
+        return self._lean.logits(self._model.model.blocks[layer](stream), layer + 1)
 
 
-def _edits(cells: Sequence[Cell], donors: Activations, batch: int) -> dict[str, partial[torch.Tensor]]:
-    """By hook point, the edit that applies cell i to copy i of a batch."""
-    by_name: dict[str, dict[int, Cell]] = {}
-    for copy, cell in enumerate(cells):
-        by_name.setdefault(cell.hook_name, {})[copy] = cell
-    return {name: partial(_patched, cells=own, donor=donors[name], batch=batch) for name, own in by_name.items()}
+class ResidualRunner(LeanRunner):
+    """Runs patches of `resid_pre` wholly on a `LeanModel`."""
+
+    @torch.no_grad()
+    def is_faithful(self, tokens: Tokens) -> bool:
+        real, lean = self._real_run(tokens), self._run(tokens)
+        streams = (_agree(lean.activations[name], real.activations[name]) for name in self._starts)
+        return _agree(lean.logits, real.logits) and all(streams)
+
+    @torch.no_grad()
+    def _run(self, tokens: Tokens) -> Run:
+        streams: list[Stream] = []
+        logits = self._lean.logits(self._model.model(self._model.on_device(tokens), stop_at_layer=0), 0, streams)
+        return Run(logits, {name: streams[layer] for name, layer in self._starts.items()})
+
+    def _under(self, cells: Sequence[Cell], stream: Stream, donor: torch.Tensor) -> Logits:
+        floats_each = len(cells) * self._architecture.activation_floats(stream.shape[1])
+        tokens, donor = [cell.token for cell in cells], donor.expand_as(stream)
+        pairs = chunks(len(stream), floats_each, PASS_FLOATS)
+        parts = [self._lean.patched_logits(stream[some], donor[some], cells[0].layer, tokens) for some in pairs]
+        return torch.cat(parts).transpose(0, 1)
 
 
-def _patched(activation: torch.Tensor, cells: Mapping[int, Cell], donor: torch.Tensor, batch: int) -> torch.Tensor:
-    """Stacked copies of a batch's activation, with one cell of `donor` put into each copy that `cells` names."""
-    site = next(iter(cells.values())).site
-    tokens, units = [cell.token for cell in cells.values()], [cell.unit for cell in cells.values()]
+def fastest_runner(model: AdaptedModel, cells: Sequence[Cell], outputs: list[int], tokens: Tokens) -> PlainRunner:
+    """The first runner that gives the model's own logits on some of `tokens`. A hooked model gets no shortcut."""
+    architecture, kinds = model.network.architecture, [StackedRunner]
+    if is_lean(architecture):
+        kinds.insert(0, ResidualRunner if all(cell.site.name == "resid_pre" for cell in cells) else LeanRunner)
+    adds_positions = architecture.options.get("positional_embedding_type") == "shortformer"  # so no layer runs alone
+    for kind in [] if adds_positions or first_hook(model.model) else kinds:
+        if (runner := kind(model, cells, outputs)).is_faithful(tokens[:_TRIAL_ROWS]):
+            return runner
+    return PlainRunner(model, cells, outputs)
+
+
+def _agree(quick: torch.Tensor, real: torch.Tensor) -> bool:
+    error = _TOLERANCE * float(real.nan_to_num(0, 0, 0).abs().max()) + 1e-9
+    return quick.shape == real.shape and quick.allclose(real, rtol=0, atol=error)
+
+
+def _start_of(layer: int) -> str:
+    return f"blocks.{layer}.hook_resid_pre"
+
+
+def _patched(activation: torch.Tensor, cells: Sequence[Cell], donor: torch.Tensor) -> torch.Tensor:
+    """Stacked copies of a batch's activation, with cell i of `donor` put into copy i."""
+    site, tokens, units = cells[0].site, [cell.token for cell in cells], [cell.unit for cell in cells]
     result = activation.clone()
-    copies = site.by_position(result).unflatten(0, (-1, batch))
-    copies[list(cells), :, tokens, units] = site.by_position(donor)[:, tokens, units].transpose(0, 1)
+    copies = site.by_position(result).unflatten(0, (len(cells), -1))
+    copies[list(range(len(cells))), :, tokens, units] = site.by_position(donor)[:, tokens, units].transpose(0, 1)
     return site.masked_like(result, activation)
-
-
-def agree(quick: torch.Tensor, real: torch.Tensor, tolerance: float) -> bool:
-    """Whether two sets of logits differ by no more than `tolerance` times the largest."""
-    scale = float(real.nan_to_num(0, 0, 0).abs().max())
-    return quick.shape == real.shape and bool(quick.isclose(real, rtol=0, atol=tolerance * scale + 1e-9).all())
