@@ -5,6 +5,7 @@ The arithmetic keeps inputs on the last axis, so that each step is one long loop
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -64,18 +65,18 @@ def gap_credits(
     result = np.full((2, 4, pattern.shape[1], len(actions)), np.nan)
     if swaps is None:
         return result
-    rows, weights, inputs = inputs_last(pattern), inputs_last(correct).astype(float), np.arange(len(actions))
-    weights /= weights.sum(axis=0)
-    gaps = rows[:, swaps[:, 0]] - rows[:, swaps[:, 1]]
+    rows, is_right, inputs = inputs_last(pattern), inputs_last(correct), np.arange(len(actions))
+    count = partial(np.sum, axis=-2, dtype=np.int16)
+    gaps, n_right = rows[:, swaps[:, 0]] - rows[:, swaps[:, 1]], count(is_right)
     for side, oriented in enumerate([gaps, -gaps]):
         is_first = oriented == oriented.max(axis=1, keepdims=True)
         is_second = oriented == np.where(is_first, -np.inf, oriented).max(axis=1, keepdims=True)
-        firsts, seconds = (each.sum(axis=1) for each in (is_first, is_second))
+        firsts, seconds = count(is_first), count(is_second)
         chosen = [each[:, actions, inputs] for each in (is_first, is_second)]
-        at_random = [np.einsum("hsb,sb->hb", each, weights) for each in (is_first, is_second)]
+        at_random = [count(each & is_right) / n_right for each in (is_first, is_second)]
         for place, (first, second) in [(0, chosen), (2, at_random)]:
-            result[side, place] = first / firsts
-            result[side, place + 1] = np.where(firsts > 1, 2 * first / firsts, first + second / np.maximum(seconds, 1))
+            result[side, place] = top = first / firsts
+            result[side, place + 1] = np.where(firsts > 1, 2 * top, first + second / np.maximum(seconds, 1))
     return result
 
 
@@ -96,8 +97,10 @@ class RunningMean:
         self._sum, self._count = np.zeros(()), np.zeros(())
 
     def add(self, values: Float[np.ndarray, "*axes batch"]) -> None:
-        is_known = ~np.isnan(values)
-        self._sum, self._count = self._sum + values.sum(axis=-1, where=is_known), self._count + is_known.sum(axis=-1)
+        total, count = values.sum(axis=-1), values.shape[-1]
+        if np.isnan(total).any():
+            total, count = np.nansum(values, axis=-1), (~np.isnan(values)).sum(axis=-1)
+        self._sum, self._count = self._sum + total, self._count + count
 
     @property
     def value(self) -> Float[np.ndarray, "*axes"]:

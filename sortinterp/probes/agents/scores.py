@@ -225,7 +225,7 @@ def _measures(agent: Agent, starts: Starts, heads: list[int] | slice = slice(Non
         yield Measures(
             actions,
             correct[np.arange(len(actions)), actions],
-            correct.mean(axis=1),
+            attention.inputs_last(correct).mean(axis=0),
             attention.order_agreement(starts.observations[rows], scores[:, heads]),
             attention.gap_credits(pattern[:, heads], actions, correct, task.swaps),
         )
