@@ -1,7 +1,9 @@
 """The commands. What is slow to import is imported where it is used, so that `--help` is quick."""
 
 import contextlib
+import dataclasses
 import json
+import math
 import os
 import shlex
 import shutil
@@ -25,6 +27,7 @@ from sortinterp.training.ppo.settings import PPOSettings
 
 _LARGE_SWEEP_STEPS = 500_000_000
 _CONNECT_SECONDS = 10
+_TASK_SETTINGS = ("moves", "noise", "hidden")
 
 NamedTraining = tuple[str, Callable[[], Any]]
 """A file's default name, which is checked before any work, and the call that trains the model."""
@@ -99,19 +102,32 @@ def _continued_training(
     agent = si.load(source)
     if not isinstance(agent, si.Agent):
         raise ValueError(f"--from takes an agent, but {source} holds a {agent.kind} model.")
+    task = _changed_task(agent, {name: settings.pop(name) for name in _TASK_SETTINGS if name in settings})
     if fixed := [name for name in settings if name not in ("steps", "seed", "snapshots", *PPOSettings.names())]:
         raise ValueError(f"an agent that goes on training keeps its shape. Leave out {', '.join(fixed)}.")
     if "steps" not in settings:
         raise ValueError(f"--from needs --steps, the total to reach. This agent has had {agent.training.steps:,}.")
     name = f"{Path(source).name.removesuffix(SUFFIX)}-to-{checks.whole('steps', settings['steps'])}{SUFFIX}"
-    return name, lambda: si.train_agent(agent, engine=engine, device=device, progress=progress, **settings)
+    return name, lambda: si.train_agent(agent, task=task, engine=engine, device=device, progress=progress, **settings)
+
+
+def _changed_task(model: Any, changes: dict[str, Any]) -> Any:
+    """An agent's task with these of its fields changed, or None if there are none."""
+    if changes and not isinstance(model, si.Agent):
+        raise ValueError(f"--{next(iter(changes))} is for agents, and this is a {model.kind} model. Leave it out.")
+    return dataclasses.replace(model.swap_task, **changes) if changes else None
 
 
 def evaluate(
-    model: options.Model, as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+    model: options.Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    noise: Annotated[str | None, typer.Option(metavar="CHANCE", help="Score an agent under this noise.")] = None,
+    hidden: Annotated[str | None, typer.Option(metavar="CHANCE", help="Hide its items with this chance.")] = None,
 ) -> None:
     """Print a model's scores, each beside its null."""
-    found = si.evaluate(si.load(model))
+    loaded, given = si.load(model), {"noise": noise, "hidden": hidden}
+    task = _changed_task(loaded, {name: text for name, text in given.items() if text is not None})
+    found = si.evaluate(loaded if task is None else loaded.on(task))
     fields = {name: typed.json_safe(value) for name, value in found.to_dict().items()}
     print(json.dumps(fields, indent=2) if as_json else repr(found))
 
@@ -119,20 +135,38 @@ def evaluate(
 def sort(
     model: options.Model,
     sequence: Annotated[list[str], typer.Argument(metavar="SEQUENCE", help="Such as 3,1,2 or 3 1 2 or '[3, 1, 2]'.")],
+    seed: Annotated[int, typer.Option(metavar="N", help="Draws what an agent on a noisy task sees.")] = 0,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="One of a sorter's several targets.")] = None,
 ) -> None:
-    """Sort a sequence with a model. For an agent, print each swap."""
+    """Sort a sequence with a model. For an agent, print each move."""
     items, loaded = typed.sequence(" ".join(sequence)), si.load(model)
+    if target is not None:
+        if not isinstance(loaded, si.Sorter):
+            raise ValueError(f"--target is for sorters, and {model} holds none. Leave it out.")
+        loaded = loaded.for_target(target)
     if not isinstance(loaded, si.Agent):
         print(*loaded(items))
         return
     if words := [item for item in items if isinstance(item, str)]:
         raise ValueError(f"an agent sorts numbers, but got {words[0]!r}. Write a sequence as 3,1,2 or '3 1 2'.")
-    episode = loaded.sort(items)
-    rows = [" ".join(str(item).removesuffix(".0") for item in state) for state in episode.states]
-    for row, action in zip(rows, episode.actions, strict=False):
-        print(f"{row}   swap {action} and {action + 1}")
-    swaps = f"{len(episode.actions)} swap{'s' * (len(episode.actions) != 1)}"
-    print(f"{rows[-1]}   " + (f"sorted in {swaps}" if episode.sorted else f"not sorted: in a loop after {swaps}"))
+    print(*_episode_lines(loaded.swap_task, loaded.sort(items, seed=seed)), sep="\n")
+
+
+def _episode_lines(task: Any, episode: Any) -> Iterator[str]:
+    """Each state with the move made from it and, on a noisy task, the items that the agent saw."""
+    ascending = sorted(episode.states[0])
+
+    def row(items: Sequence[Any]) -> str:
+        return " ".join(str(item).removesuffix(".0") for item in items)
+
+    names = task.move_names if task.swaps is None else [f"swap {i} and {j}" for i, j in task.swaps]
+    for index, action in enumerate(episode.actions):
+        seen = [[*ascending, "?"][token] for token in episode.observations[index]] if task.is_noisy else []
+        yield f"{row(episode.states[index])}   {f'sees {row(seen)}   ' * task.is_noisy}{names[action]}"
+    count = len(episode.actions)
+    outcome = "sorted in" if episode.sorted else "not sorted after" if task.is_noisy else "not sorted: in a loop after"
+    noun = "move" if task.swaps is None else "swap"
+    yield f"{row(episode.states[-1])}   {outcome} {count:,} {noun}{'s' * (count != 1)}"
 
 
 def explore(
@@ -251,10 +285,19 @@ def reproduce(
 
 
 def _print_means(runs: Any, scores: Sequence[str]) -> None:
-    from sortinterp.sweeps.summaries import cell_means
+    """Print the mean of each score in each cell of the grid, with any null in brackets after it."""
+    from sortinterp.sweeps.summaries import cell_means, telling_scores
 
-    if scores and len(means := cell_means(runs, scores)):
-        print(means.to_string(index=False, formatters=dict.fromkeys(scores, "{:.4f}".format)), end="\n\n")
+    if not (scores := telling_scores(runs, scores)):
+        return
+    means = cell_means(runs, scores)
+    for name in scores:
+        means[name] = ["-" if math.isnan(mean) else f"{mean:.4f}" for mean in means[name]]
+    for null in [name for name in scores if name.endswith("_null") and name.removesuffix("_null") in scores]:
+        name = null.removesuffix("_null")
+        means[name] += [f" ({text})" * (text != "-") for text in means.pop(null)]
+        means = means.rename(columns={name: f"{name} (null)"})
+    print(means.to_string(index=False), end="\n\n")
 
 
 @contextlib.contextmanager

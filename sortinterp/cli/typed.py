@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import unicodedata
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sortinterp import checks
+from sortinterp.tasks.moves import NAMED_MOVES
+from sortinterp.tasks.swap import SHAPING
 
 LISTS = "Spaces or commas separate values; a comma that could be read two ways (1,500 or 0,5) is refused."
 
@@ -16,9 +19,11 @@ _STEPS = ("steps", "snapshots")
 _SIZES = ("length", "d_model", "d_head", "n_layers", "n_heads")
 _WRAPPED = re.compile(r"(?:(?:np\.|torch\.)?(?:array|tensor))?[\[({]\s*(.*?)\s*[\])}]|[\"'](.*)[\"']", re.DOTALL)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
-_NUMERIC_WORD = re.compile(r"[\[(]?(?:\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
+_NUMERIC_WORD = re.compile(r"[\[(]?(?:\.?\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
 _RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
+_CHOICES = {"--moves": NAMED_MOVES, "--reward": SHAPING}
+_OWN_MOVES = re.compile(r"\[\s*\[[-\d\s,]*\](?:\s*,\s*\[[-\d\s,]*\])*\s*\]")
 _FLAG = "--anneal-lr"  # CleanRL's users give it a value
 _DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
 
@@ -28,13 +33,15 @@ def with_lists_joined(arguments: Sequence[str]) -> list[str]:
     if not arguments or arguments[0] not in ("train", "sweep"):
         return list(arguments)
     joined: list[str] = []
-    in_list = False
+    in_list, option = False, ""
     for word in arguments:
         numeric = bool(_NUMERIC_WORD.fullmatch(word)) and not word.startswith("-")
-        if in_list and numeric:
+        is_choice = word.lower().strip("[],") in _CHOICES.get(option, ()) and joined[-1] != option
+        if (in_list and numeric) or is_choice:
             joined[-1] += f" {word}"
             continue
         name, equals, value = word.partition("=")
+        option = name if word.startswith("--") else option if joined[-1:] == [option] else ""
         in_list = (numeric and joined[-1].startswith("--")) or bool(_NUMERIC_WORD.fullmatch(value))
         joined.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
         if joined[-2:-1] == [_FLAG] and set(re.findall(r"[^\s,\[\]]+", word.lower())) <= {*_WORDS, "0", "1"}:
@@ -73,11 +80,28 @@ def _number(word: str) -> Any:
 
 def values(name: str, text: str) -> list[Any]:
     """The values of a setting, from `32`, `2,4,8`, `2 4 8`, `[2, 4, 8]`, `1M,2M` or the inclusive range `0-9`."""
+    if name == "moves":
+        return _move_sets(text)
     bare = re.sub(r"(?<=\d) ?(-|\.\.) ?(?=\d)", r"\1", re.sub(r"(?i)(?<=\d) (?=[kmb]\b)", "", _bare(text)))
     pieces = [bare] if _THOUSANDS.fullmatch(bare) and " 0" in bare else re.split(r",? ", bare.replace(";", " "))
     found = [value for piece in pieces for word in _split_commas(name, piece) for value in _expanded(name, word)]
     if not found:
         raise ValueError(f"{name} needs a value, but got {text!r}.")
+    return found
+
+
+def _move_sets(text: str) -> list[Any]:
+    """Names of sets of moves, and lists of permutations in JSON."""
+    rest = re.findall(r"[^\s,;\[\]'\"]+", _OWN_MOVES.sub(" ", text))
+    try:
+        found = [*rest, *map(json.loads, _OWN_MOVES.findall(text))]
+    except ValueError:
+        found = []
+    if not found or not all(word.isalpha() for word in rest):
+        raise ValueError(
+            f"moves must be {', '.join(NAMED_MOVES)}, or permutations in quotes such as '[[1,0,2],[1,2,0]]', "
+            f"but got {text!r}."
+        )
     return found
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from sortinterp.files import PARTIAL_SUFFIX, PathLike, as_path, writable_folder, write_atomically
 from sortinterp.models.storage import SUFFIX, damage_reported, read_model_file
-from sortinterp.sweeps.grid import Planned, run_name
+from sortinterp.sweeps.grid import Planned, check_same_functions, run_name
 from sortinterp.sweeps.kinds import KINDS, RunKind, run_kind
 from sortinterp.sweeps.workers import RECORD_KEY, Outcome
 from sortinterp.version import __version__
@@ -28,10 +28,11 @@ _ABANDONED_SECONDS = 3600
 
 
 class Stored(NamedTuple):
-    """What the folder holds for a finished run: its row of the table, and the steps of its snapshots."""
+    """What the folder holds for a finished run: its row of the table, its snapshots' steps, and its checksums."""
 
     row: dict[str, Any]
     snapshots: frozenset[int]
+    checksums: dict[str, int]
 
 
 def read_marker(file: Path) -> dict[str, Any]:
@@ -150,8 +151,15 @@ class SweepFolder:
             settings, training = {**self.kind.defaults, **header[RECORD_KEY]["settings"]}, header["training"]
             row = settings | {"engine": training["engine"], "device": training["device"]}
             row |= dict(header[RECORD_KEY]["scores"]) | {"path": file.name, "error": None}
-            stored = Stored(row, frozenset(map(int, header["snapshots"])))
+            stored = Stored(
+                row, frozenset(map(int, header["snapshots"])), dict(header[RECORD_KEY].get("checksums", {}))
+            )
         return stored if run_name(self.kind, settings) == name else None
+
+    def check_fits(self, planned: Iterable[Planned]) -> None:
+        """Refuse runs whose function has changed since other runs here were trained on it."""
+        stored = filter(None, (self.stored(file.stem) for file in _model_files(self.path)))
+        check_same_functions(each.checksums for each in (*stored, *planned))
 
     def has(self, planned: Planned) -> bool:
         """Whether the run is finished, with all the snapshots that it asks for."""

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +24,12 @@ _NAMEABLE = re.compile(r"[\w.=+-]+", re.ASCII)
 
 @dataclass(frozen=True)
 class Planned:
-    """A run, its settings as the table shows them, and its file's name without a suffix."""
+    """A run, its settings as the table shows them, its file's name without a suffix, and its kind's `checksums`."""
 
     name: str
     settings: Settings
     run: Any
+    checksums: Mapping[str, int]
 
 
 def run_name(kind: RunKind, settings: Settings) -> str:
@@ -42,9 +43,38 @@ def run_name(kind: RunKind, settings: Settings) -> str:
     return "-".join([*parts[: len(kind.named)], hashlib.sha256(name.encode()).hexdigest()[:16]])
 
 
-def _axis(name: str, value: Any) -> list[Any]:
+def check_same_functions(checksums: Iterable[Mapping[str, int]]) -> None:
+    """Refuse runs whose targets have one name and give different answers, since no table could tell them apart."""
+    seen: dict[str, int] = {}
+    for task, checksum in (pair for each in checksums for pair in each.items()):
+        if seen.setdefault(task, checksum) != checksum:
+            raise ValueError(
+                f"{task} stands for two different functions in this grid and its folder, and runs know a function by "
+                "its name. Give each its own name with def; if you have changed one, rename it or use a new folder."
+            )
+
+
+def _is_list(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _is_one_value(value: Any, depth: int) -> bool:
+    """Whether `value` is no axis, for a setting whose single value is a list `depth` deep."""
+    if not depth or not _is_list(value):
+        return not _is_list(value)
+    items = list(itertools.islice(value, MAX_RUNS))
+    return bool(items) and all(
+        each is not None and _is_list(each) == (depth > 1) and _is_one_value(each, depth - 1) for each in items
+    )
+
+
+def _axis(name: str, value: Any, depth: int = 0) -> list[Any]:
     """The values of one setting: those of a list, range or array, or else the value alone."""
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+    if isinstance(value, Iterator):  # it can be read only once
+        value = list(itertools.islice(value, MAX_RUNS + 1))
+    if _is_one_value(value, depth):
         return [value]
     values = list(itertools.islice(value, MAX_RUNS + 1))
     if len(values) > MAX_RUNS:
@@ -59,8 +89,8 @@ def plan_grid(
     for name, value in {"engine": engine, "device": device}.items():
         if _axis(name, value) != [value]:
             raise ValueError(f"{name} says where runs train, and cannot be a list. Give each {name} its own folder.")
-    checks.known_settings(grid, [*kind.defaults, "snapshots"])
-    axes = {name: _axis(name, value) for name, value in grid.items() if name != "snapshots"}
+    checks.known_settings(grid, [*kind.defaults, "task", "snapshots"])
+    axes = {name: _axis(name, each, kind.depths.get(name, 0)) for name, each in grid.items() if name != "snapshots"}
     if empty := [name for name, values in axes.items() if not values]:
         raise ValueError(f"{empty[0]} has no values, so there is nothing to train. Give at least one.")
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
@@ -75,15 +105,17 @@ def plan_grid(
             f"{count:,} runs with {len(snapshots):,} snapshots each are over the limit of {MAX_SNAPSHOTS:,} "
             "snapshots a sweep. Ask for fewer, or split the grid."
         )
-    planned = {}
+    planned = []
     for values in itertools.product(*axes.values()):
-        point = {**kind.defaults, **dict(zip(axes, values, strict=True))}
+        given = dict(zip(axes, values, strict=True))
+        task = given.pop("task", None)
+        point = {**kind.defaults, **({} if task is None else kind.task_settings(task)), **given}
         reached = snapshots[: bisect.bisect_right(snapshots, checks.whole("steps", point["steps"]))]
         run = _plan(kind, point, reached, engine, None if device is None else str(device), remote)
         settings = kind.settings(run)
-        name = run_name(kind, settings)
-        planned[name] = Planned(name, settings, run)
-    return list(planned.values())
+        planned.append(Planned(run_name(kind, settings), settings, run, kind.checksums(run)))
+    check_same_functions(each.checksums for each in planned)
+    return list({each.name: each for each in planned}.values())
 
 
 def _plan(

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import json
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
@@ -14,6 +20,8 @@ from sortinterp.models.configs import agent_architecture
 from sortinterp.models.sorter import Sorter, sorter_architecture
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.sorter_scores import evaluate_sorter
+from sortinterp.tasks.sequence import SequenceTask
+from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
 from sortinterp.training.ppo.driver import populations, train_population
 from sortinterp.training.ppo.runs import NEVER_SORTED, AgentRun, NeverSortedWarning, never_sorted, plan_run
@@ -32,22 +40,31 @@ Settings = dict[str, Any]
 class RunKind:
     """What a sweep needs to know about a kind of run.
 
-    A run is whatever `plan` returns: a frozen, hashable, picklable dataclass with `steps`, `snapshots` and `device`.
+    A run is whatever `plan` returns: a frozen, hashable, picklable dataclass with `task`, `steps`, `snapshots` and
+    `device`.
 
     Attributes:
         name: The `kind` of the models.
         defaults: Every setting and its default, in the order of the table's columns; `steps` and `seed` among them.
             File names leave out a setting at its default, so a default here must never change.
+        task_type: The class of the tasks. Each of its fields is a setting.
+        later: The settings that release 0.1.0 lacks. A file leaves them out at their defaults, so that it opens there.
+        depths: For each setting whose single value is a list, how deep that list is.
         named: The settings that every file name shows, even at their defaults.
         times_d_model: For each width that follows `d_model` unless given, the factor.
+        after_vocab: The token ids that follow `vocab` unless given.
         nullable: The settings for which None is a value other than the default.
         headline: The scores that summaries show.
     """
 
     name: ClassVar[str]
     defaults: Mapping[str, Any]
+    task_type: ClassVar[type]
+    later: ClassVar[tuple[str, ...]]
+    depths: ClassVar[Mapping[str, int]]
     named = ("length", "d_model", "steps", "seed")
     times_d_model: ClassVar[Mapping[str, int]] = {"d_head": 1}
+    after_vocab: tuple[str, ...] = ()
     nullable: tuple[str, ...] = ()
     headline: ClassVar[tuple[str, ...]]
 
@@ -67,6 +84,27 @@ class RunKind:
         """The model's columns in the result table, as JSON scalars."""
         raise NotImplementedError
 
+    def task_settings(self, task: Any) -> Settings:
+        """The settings that `task=` stands for."""
+        if not isinstance(task, self.task_type):
+            others = [f' Pass kind="{each.name}".' for each in KINDS.values() if isinstance(task, each.task_type)]
+            remedy = "".join(others) or " A sweep cannot score your own environment: call train_agent for each run."
+            raise TypeError(f"a sweep of {self.name}s takes a {self.task_type.__name__}, but got {task!r}.{remedy}")
+        return {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+
+    def checksums(self, run: Any) -> dict[str, int]:
+        """Where the run's task holds a user's function, which settings can only name: a checksum, by task."""
+        return {}
+
+    def _task(self, settings: Settings) -> Any:
+        """The task of a point of the grid. A list may come as the JSON text that a table shows."""
+        fields = {field.name: settings[field.name] for field in dataclasses.fields(self.task_type)}
+        for name in self.depths:
+            if isinstance(fields[name], str) and fields[name].startswith("["):
+                with contextlib.suppress(ValueError):  # the task says what it takes
+                    fields[name] = json.loads(fields[name])
+        return self.task_type(**fields)
+
     def groups(self, runs: Sequence[Any], workers: int) -> list[list[Any]]:
         """The runs in groups that train together."""
         return [[run] for run in runs]
@@ -79,24 +117,38 @@ class RunKind:
         """Warn of anything in the finished table that the user should know."""
 
 
+def _as_text(value: Any) -> Any:
+    """A list or a dict as JSON, so that it fits in a table's cell."""
+    return json.dumps(value, separators=(",", ":")) if isinstance(value, tuple | dict) else value
+
+
 _AGENT_SHAPE = {"length": 6, "d_model": 32, "n_layers": 1, "n_heads": 1, "d_head": None}
+_AGENT_TASK = {"moves": "adjacent", "noise": 0.0, "hidden": 0.0}
 
 
 class AgentRuns(RunKind):
     """Agents. The training layer says which of them train together."""
 
     name = "agent"
-    defaults = _AGENT_SHAPE | {"steps": 1_000_000, "seed": 0} | dataclasses.asdict(PPOSettings())
-    headline = ("accuracy", "sorted_share", "order", "order_null", "top1", "top1_null", "top2", "top2_null")
+    defaults = _AGENT_SHAPE | {"steps": 1_000_000, "seed": 0} | dataclasses.asdict(PPOSettings()) | _AGENT_TASK
+    task_type = SwapTask
+    later = tuple(_AGENT_TASK)
+    depths: ClassVar[Mapping[str, int]] = {"moves": 2}
+    headline = (
+        *("accuracy", "accuracy_null", "accuracy_ceiling", "sorted_share", "extra_moves"),
+        *("order", "order_null", "vote_order", "vote_order_null", "top1", "top1_null", "top2", "top2_null"),
+    )
 
     def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> AgentRun:
-        architecture = agent_architecture(**{name: settings[name] for name in _AGENT_SHAPE})
-        rest = {name: value for name, value in settings.items() if name not in _AGENT_SHAPE}
-        return plan_run(architecture, snapshots=snapshots, engine=engine, device=device, **rest)
+        task = self._task(settings)
+        architecture = agent_architecture(task=task, **{name: settings[name] for name in _AGENT_SHAPE})
+        rest = {name: value for name, value in settings.items() if name not in _AGENT_SHAPE | _AGENT_TASK}
+        return plan_run(architecture, task=task, snapshots=snapshots, engine=engine, device=device, **rest)
 
     def settings(self, run: AgentRun) -> Settings:
         shape = {name: getattr(run.architecture, "n_ctx" if name == "length" else name) for name in _AGENT_SHAPE}
-        return shape | {"steps": run.steps, "seed": run.seed} | vars(run.settings)
+        task = {name: _as_text(getattr(run.task, name)) for name in _AGENT_TASK}
+        return shape | {"steps": run.steps, "seed": run.seed} | vars(run.settings) | task
 
     def train(self, runs: Sequence[AgentRun], on_steps: Callable[[int], None] | None) -> Sequence[Agent | Exception]:
         return train_population(list(runs), on_steps)
@@ -116,9 +168,12 @@ class AgentRuns(RunKind):
 
 
 _SORTER_SHAPE: Settings = {"length": 10, "vocab": 10, "n_layers": 3, "n_heads": 1, "d_model": 50}
-_SORTER_SHAPE |= {"d_head": None, "d_mlp": None, "attn_only": False}
+_SORTER_SHAPE |= {"d_head": None, "d_mlp": None, "attn_only": False, "normalization_type": None}
 _SORTER_TRAINING: Settings = {"l1": 0.0, "learning_rate": 1e-3, "weight_decay": 0.01, "batch_size": 256}
 _SORTER_TRAINING |= {"max_grad_norm": 10.0, "unique": False, "one_hot_positions": False}
+_SORTER_TASK: Settings = {"target": "sort", "min_length": None, "autoregressive": False, "bos": None}
+_SORTER_TASK |= {"separator": None, "first_token": 0, "values": None, "target_tokens": None}
+_CHECKSUM_INPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -126,6 +181,7 @@ class SorterRun:
     """Everything that decides a trained sorter."""
 
     architecture: Architecture
+    task: SequenceTask
     settings: SorterSettings
     steps: int
     seed: int
@@ -138,27 +194,37 @@ class SorterRuns(RunKind):
     """Sorters. They train one at a time, since torch spreads each over the cores."""
 
     name = "sorter"
-    defaults = _SORTER_SHAPE | {"steps": 300, "seed": 0} | _SORTER_TRAINING
+    defaults = _SORTER_SHAPE | {"steps": 300, "seed": 0} | _SORTER_TRAINING | _SORTER_TASK
+    task_type = SequenceTask
+    later = ("normalization_type", *_SORTER_TASK)
+    depths: ClassVar[Mapping[str, int]] = {"values": 1}
+    after_vocab = ("bos", "separator")
     times_d_model: ClassVar[Mapping[str, int]] = {"d_head": 1, "d_mlp": 2}
     nullable = ("max_grad_norm",)
-    headline = ("sequence_accuracy", "token_accuracy", "sparsity", "residual_size")
+    headline = ("sequence_accuracy", "token_accuracy", "token_accuracy_null", "sparsity", "residual_size")
 
     def plan(self, settings: Settings, snapshots: Sequence[int], engine: str | None, device: str | None) -> SorterRun:
         checks.one_of("a sorter's engine", engine, [None, "torch"])
-        architecture = sorter_architecture(**{name: settings[name] for name in _SORTER_SHAPE})
+        task = self._task(settings)
+        architecture = sorter_architecture(task=task, **{name: settings[name] for name in _SORTER_SHAPE})
         training = SorterSettings(**{name: settings[name] for name in _SORTER_TRAINING})
-        training.task(architecture)
+        training.task(architecture, task)
         steps = checks.whole("steps", settings["steps"])
         seed = checks.seed(settings["seed"])
         return SorterRun(
-            architecture, training, steps, seed, checked_snapshots(snapshots, steps), checked_device(device)
+            architecture, task, training, steps, seed, checked_snapshots(snapshots, steps), checked_device(device)
         )
 
     def settings(self, run: SorterRun) -> Settings:
-        shape = run.architecture
-        values = vars(shape) | vars(run.settings) | {"steps": run.steps, "seed": run.seed}
-        values |= {"length": shape.n_ctx, "vocab": shape.d_vocab_out, "attn_only": shape.d_mlp is None}
-        return {name: values[name] for name in self.defaults}
+        shape, task = run.architecture, run.task
+        values = vars(shape) | vars(run.settings) | self.task_settings(task) | {"steps": run.steps, "seed": run.seed}
+        values |= {"attn_only": shape.d_mlp is None, "target": _target_text(task)}
+        if task.target_tokens and task == dataclasses.replace(task, target_tokens=None):
+            values["target_tokens"] = None
+        return {name: _as_text(values[name]) for name in self.defaults}
+
+    def checksums(self, run: SorterRun) -> dict[str, int]:
+        return {repr(run.task): _checksum(run.task)} if any(map(callable, run.task.targets.values())) else {}
 
     def train(self, runs: Sequence[SorterRun], on_steps: Callable[[int], None] | None) -> list[Sorter | Exception]:
         return [_trained(run, on_steps) for run in runs]
@@ -168,8 +234,25 @@ class SorterRuns(RunKind):
         return evaluate_sorter(model).to_dict() | last
 
 
+def _target_text(task: SequenceTask) -> str:
+    """Such as `reverse`, `rotate()` for a function, or `{sort, down: reverse}` for several targets."""
+    texts = {key: each if isinstance(each, str) else f"{each['function']}()" for key, each in task.to_json()["target"]}
+    if task.target_tokens is None:
+        return "".join(texts.values())
+    return "{" + ", ".join(text if text == key else f"{key}: {text}" for key, text in texts.items()) + "}"
+
+
+@functools.lru_cache(maxsize=64)
+def _checksum(task: SequenceTask) -> int:
+    """Of the task's answers on fixed inputs. NumPy promises never to change `RandomState`'s stream."""
+    draws = np.random.RandomState(0).random_sample((_CHECKSUM_INPUTS, max(task.vocab, task.length)))
+    inputs = draws.argsort(axis=1) if task.unique else (draws * task.vocab).astype(np.int64)
+    answers = [task.answers(inputs[:, :length], name).tolist() for name in task.targets for length in task.lengths]
+    return zlib.crc32(json.dumps(answers).encode())
+
+
 def _trained(run: SorterRun, on_steps: Callable[[int], None] | None) -> Sorter | Exception:
-    start = initial_sorter(run.architecture, run.seed, run.settings)
+    start = initial_sorter(run.architecture, run.seed, run.settings, run.task)
     try:
         return train_from(start, run.steps, snapshots=run.snapshots, device=run.device, on_steps=on_steps)
     except TrainingDiverged as error:

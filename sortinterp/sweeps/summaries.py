@@ -27,9 +27,11 @@ def with_defaults(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def varied_settings(runs: pd.DataFrame) -> list[str]:
-    """The settings that differ between the runs, but for the seed and any that only follows `d_model`."""
+    """The settings that differ between the runs, but for the seed and any that only follows a size."""
     kind, runs = _kind(runs), with_defaults(runs)
-    every = dict.fromkeys(name for each in (kind, *KINDS.values()) for name in each.defaults)
+    # In a whole table of agents, a column with the name of a sorter's setting, such as l1, is the user's measure.
+    kinds = [each for each in KINDS.values() if set(each.defaults) <= set(runs)] or [kind, *KINDS.values()]
+    every = dict.fromkeys(name for each in kinds for name in each.defaults)
     return [
         name
         for name in every
@@ -38,6 +40,8 @@ def varied_settings(runs: pd.DataFrame) -> list[str]:
 
 
 def _follows(runs: pd.DataFrame, kind: RunKind, name: str) -> bool:
+    if name in kind.after_vocab and "vocab" in runs:
+        return (runs[name].astype(float) - runs.vocab).nunique(dropna=False) == 1
     if name not in kind.times_d_model or "d_model" not in runs:
         return False
     return bool((runs[name].isna() | runs[name].eq(runs.d_model * kind.times_d_model[name])).all())
@@ -88,6 +92,14 @@ def pooled_columns(runs: pd.DataFrame, keys: Sequence[str], scores: Collection[s
 def count_cells(runs: pd.DataFrame, keys: Sequence[str]) -> int:
     """The number of different combinations that the columns `keys` hold."""
     return int((~runs.duplicated(list(keys))).sum()) if keys else 1
+
+
+def telling_scores(runs: pd.DataFrame, scores: Sequence[str]) -> list[str]:
+    """Those of `scores` that some run has, without a ceiling that is 1 throughout."""
+    found = {name: runs[name].dropna() for name in scores if name in runs}
+    return [
+        name for name, known in found.items() if len(known) and not (name.endswith("_ceiling") and known.eq(1).all())
+    ]
 
 
 def cell_means(runs: pd.DataFrame, scores: Sequence[str]) -> pd.DataFrame:

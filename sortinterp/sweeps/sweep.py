@@ -30,7 +30,7 @@ class FailedRunsWarning(UserWarning):
     """Some runs of a sweep, or some measures over them, failed. Their rows give the reasons in `error`."""
 
 
-_SETTINGS = {**AGENTS.defaults, "snapshots": ()}
+_SETTINGS = {**AGENTS.defaults, "task": None, "snapshots": ()}
 _SETTINGS |= {name: default for name, default in SORTERS.defaults.items() if name not in _SETTINGS}
 
 
@@ -59,9 +59,10 @@ def sweep(
         engine: As in `train_agent`.
         device: As in `train_agent`.
         progress: Whether to show a bar; unless given, in a terminal or a notebook.
-        **settings: `steps`, `seed`, `snapshots`, and the keywords of `agent_config` and `train_agent` (or of
-            `sorter_config` and `train_sorter`). A list, range or array makes any but `snapshots` an axis of the grid.
-            Where both kinds have a setting, the signature shows the agents' default.
+        **settings: `steps`, `seed`, `snapshots`, and the keywords of `agent_config`, `train_agent` and `SwapTask`
+            (or of `sorter_config`, `train_sorter` and `SequenceTask`). `task` gives all a task's fields at once, but
+            for any that you also name. A list, range or array makes any but `snapshots` an axis of the grid. Where
+            both kinds have a setting, the signature shows the agents' default.
 
     Returns:
         A row for each run of this grid: its settings, `engine`, `device`, scores, `path` and `error`.
@@ -103,6 +104,7 @@ def sweep_grids(path: PathLike, kind: str, grids: Sequence[Mapping[str, Any]], r
     """`sweep` for several grids that share a folder and a progress bar."""
     planned = plan_grids(kind, grids, resources)
     folder = SweepFolder.create(path, run_kind(kind))
+    folder.check_fits(planned)
     missing = [_with_stored_snapshots(folder, each) for each in planned if not folder.has(each)]
     errors = _Training(folder, missing, resources).run() if missing else {}
     table = with_full_paths(folder.table(each.name for each in planned), folder.path)

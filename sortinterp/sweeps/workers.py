@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from sortinterp.models.storage import to_bytes
@@ -83,6 +85,13 @@ def as_executor(executor: Any) -> Any:
     return executor
 
 
+class _Portable(functools.partial):
+    """A call that any process can unpickle, though it holds a lambda or a function that a notebook defined."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (cloudpickle.dumps(functools.partial(self.func, *self.args, **self.keywords)),)
+
+
 def on_executor(
     executor: Any, job: Callable[[Any], Any], count: int, argument: Callable[[int], Any]
 ) -> Generator[tuple[int, Any], None, None]:
@@ -94,7 +103,7 @@ def on_executor(
             while waiting and len(running) < _IN_FLIGHT:
                 index, attempt = waiting.popleft()
                 try:
-                    running[executor.submit(job, argument(index))] = index, attempt
+                    running[executor.submit(_Portable(job, argument(index)))] = index, attempt
                 except Exception as error:  # the executor is broken or closed
                     yield index, error
             concurrent.futures.wait(running, 5 * _TICK_SECONDS, concurrent.futures.FIRST_COMPLETED)
@@ -148,8 +157,14 @@ def _scored(kind: RunKind, planned: Planned, model: Any) -> Outcome:
         return Outcome.failure(model)
     try:
         content = model.to_file()
+        settings = {
+            name: value
+            for name, value in planned.settings.items()
+            if name not in kind.later or value != kind.defaults[name]
+        }
         # Pairs, since the header sorts the keys of an object, and the order of the scores is that of the columns.
-        content.header[RECORD_KEY] = {"settings": planned.settings, "scores": list(kind.score(model).items())}
+        content.header[RECORD_KEY] = {"settings": settings, "scores": list(kind.score(model).items())}
+        content.header[RECORD_KEY] |= {"checksums": planned.checksums} if planned.checksums else {}
         return Outcome(to_bytes(content))
     except Exception as error:
         return Outcome.failure(error)

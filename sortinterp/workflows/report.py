@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +15,7 @@ from sortinterp.papers.study import STUDY_MARKER, read_study
 from sortinterp.studies import statistics
 from sortinterp.sweeps.folder import SweepFolder
 from sortinterp.sweeps.kinds import AGENTS, RunKind
-from sortinterp.sweeps.summaries import varied_settings
+from sortinterp.sweeps.summaries import count_cells, telling_scores, varied_settings
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.view import page_path
 from sortinterp.views.runs.sweeps import cell_label, compact, curve, in_words, labelled_groups, listed
@@ -23,19 +23,27 @@ from sortinterp.workflows.loading import load
 
 _MOST_ROWS = 500
 _MOST_WORDS = 4  # the values of a setting that are each compared with its first
-_ENOUGH_SEEDS = 5
+_ENOUGH_SEEDS = 10  # with five, a bootstrap interval calls about one change in eight clear where there is none
+_YARDSTICKS = ("_null", "_ceiling")
+_CEILING = " The ceiling is the accuracy of the best policy that sees one observation."
 _MEANINGS = {
     "accuracy": "Accuracy is the share of inputs on which an agent's move brings it closer to sorted order. Its null, "
     "the score of chance, is that of a random move.",
     "sorted_share": "An agent can be right on most inputs and still not sort, since one wrong move can close a loop. "
     "This is the share of starts from which it reaches sorted order.",
+    "extra_moves": "Extra moves are those beyond the fewest that would do, on the starts that end sorted. An agent "
+    "that sorts none has no value.",
+    "vote_order": "A one-layer agent's choice is a sum of votes, one from each item. Vote order is the share of pairs "
+    "of items that the leading pattern in those votes ranks by value, whether attention or the values hold it. Its "
+    "null is that of untrained agents.",
     "order": "Order is the share of pairs of items that the last position's attention ranks by value, rising or "
     "falling. It sees attention alone. Its null is that of untrained agents.",
     "top1": "A gap is the difference in attention between the two items of a swap. This is the share of an agent's "
     "swaps that are at the largest gap. Its null is that of a random correct swap.",
     "top2": "The same, for the two largest gaps.",
     "sequence_accuracy": "Sequence accuracy is the share of inputs for which the whole output is right.",
-    "token_accuracy": "Token accuracy is the share of output positions that are right.",
+    "token_accuracy": "Token accuracy is the share of output positions that are right. Its null is that of the best "
+    "answer that ignores the input.",
     "sparsity": "Sparsity is Hoyer's measure of the residual stream: about 0.2 for Gaussian noise, and 1 where each "
     "position uses one dimension.",
     "residual_size": "Residual size is the mean absolute value in the residual stream.",
@@ -81,15 +89,15 @@ def report(folder: PathLike, *, out: PathLike | None = None) -> Path:
 def _sweep_page(sweep: SweepFolder, runs: pd.DataFrame) -> Page:
     kind, failed, finished = sweep.kind, runs[runs.error.notna()], runs[runs.error.isna()]
     varied = varied_settings(finished)
-    scores = [name for name in kind.headline if name in finished and finished[name].notna().any()]
-    main, *others = (name for name in scores if not name.endswith("_null"))
+    scores = telling_scores(finished, kind.headline)
+    main, *others = (name for name in scores if not name.endswith(_YARDSTICKS))
     x = _main_axis(finished, varied)
     cells = labelled_groups(finished, varied)
 
     against = f" against {', '.join(varied)}" if varied else ""
     page = Page(f"{in_words(main)}{against}", f"{_count(len(runs), kind.name)} in {sweep.path.name}")
-    page.paragraph(f"{_extremes(cells, main)} {_MEANINGS[main]}")
-    if changes := [line for name in varied for line in _changes(finished, name, varied, main)]:
+    page.paragraph(f"{_extremes(cells, main)} {_MEANINGS[main]}" + _CEILING * (f"{main}_ceiling" in scores))
+    if changes := [line for names in _together(finished, varied) for line in _changes(finished, names, varied, main)]:
         page.bullets(changes)
     if (fewest := min(map(len, cells.values()))) < _ENOUGH_SEEDS:
         why = "One seed gives no interval" if fewest == 1 else "Intervals from so few are too narrow"
@@ -129,9 +137,10 @@ def _extremes(cells: Mapping[str, pd.DataFrame], score: str) -> str:
     """The opening: where a score is highest and lowest, each with its interval and null."""
 
     def figures(label: str) -> str:
-        null = cells[label].get(f"{score}_null")
-        return _with_interval(statistics.mean(cells[label][score])) + (
-            "" if null is None else f", where the null is {null.mean():.3f}"
+        null, ceiling = cells[label].reindex(columns=[score + end for end in _YARDSTICKS]).astype(float).mean()
+        text = _with_interval(statistics.mean(cells[label][score]))
+        return (
+            text + f", where the null is {null:.3f}" * (null >= 0) + f" and the ceiling {ceiling:.3f}" * (ceiling < 1)
         )
 
     means = pd.Series({label: runs[score].mean() for label, runs in cells.items()})
@@ -145,11 +154,20 @@ def _extremes(cells: Mapping[str, pd.DataFrame], score: str) -> str:
     return f"{found} Figures are means over seeds, with any 95% interval in brackets."
 
 
-def _changes(runs: pd.DataFrame, name: str, varied: Sequence[str], score: str) -> Iterator[str]:
+def _together(runs: pd.DataFrame, varied: Sequence[str]) -> Iterable[tuple[str, ...]]:
+    """The varied settings, with those that only ever change together in one group."""
+
+    def are_tied(name: str, other: str) -> bool:
+        return count_cells(runs, [name]) == count_cells(runs, [other]) == count_cells(runs, [name, other])
+
+    return dict.fromkeys(tuple(other for other in varied if are_tied(name, other)) for name in varied)
+
+
+def _changes(runs: pd.DataFrame, names: Sequence[str], varied: Sequence[str], score: str) -> Iterator[str]:
     """How a score changes along one setting: from its least value to its greatest, or from one word to each other."""
-    (start, first), *rest = labelled_groups(runs, [name]).items()
-    others = [other for other in varied if other != name]
-    for end, last in rest[-1:] if pd.api.types.is_numeric_dtype(runs[name]) else rest[:_MOST_WORDS]:
+    (start, first), *rest = labelled_groups(runs, names).items()
+    others = [other for other in varied if other not in names]
+    for end, last in rest[-1:] if pd.api.types.is_numeric_dtype(runs[names[0]]) else rest[:_MOST_WORDS]:
         before, after = labelled_groups(first, others), labelled_groups(last, others)
         if not (pairs := [(before[label], after[label]) for label in before if label in after]):
             yield f"No runs with {start} and with {end} have the same other settings, so they are not compared."
@@ -178,7 +196,7 @@ def _mean_change(pairs: Sequence[tuple[pd.DataFrame, pd.DataFrame]], score: str)
 def _add_table(page: Page, runs: pd.DataFrame, cells: Mapping[str, pd.DataFrame], scores: Sequence[str]) -> None:
     def entry(cell: pd.DataFrame, score: str) -> str:
         estimate = statistics.mean(cell[score])
-        if score.endswith("_null"):
+        if score.endswith(_YARDSTICKS):
             estimate = statistics.Estimate(estimate.value, count=estimate.count)
         return _with_interval(estimate) + f", of {_count(estimate.count, 'run')}" * (0 < estimate.count < len(cell))
 

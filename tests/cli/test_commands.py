@@ -219,3 +219,32 @@ def test_advice_is_in_flags(run, line, advice):
 def test_only_keywords_become_flags(message, expected):
     flags = ["--engine", "--steps", "--length", "--learning-rate", "--set"]
     assert options.in_flags(message, flags) == (expected or message)
+
+
+def test_the_commands_follow_the_task(run):
+    assert run("train --length 4 --moves prefix --hidden 0.3 --steps 1k --out a")[0] == 0
+    agent = si.load("a")
+    assert agent.task == si.SwapTask(4, "prefix", hidden=0.3)
+    clean = si.evaluate(agent, task=si.SwapTask(4, "prefix", noise=0.5))
+    assert json.loads(run("evaluate a --noise 0.5 --hidden 0 --json")[1]) == clean.to_dict()
+    episode = agent.sort([30, 10, 20, 40], seed=4)
+    seen = " ".join(["10", "20", "30", "40", "?"][token] for token in episode.observations[0])
+    first, *_ = run("sort a 30,10,20,40 --seed 4")[1].splitlines()
+    assert first == f"30 10 20 40   sees {seen}   flip {episode.actions[0] + 2}"
+    assert run("train --from a --noise 0.1 --steps 1k --out b")[0] == 0
+    assert si.load("b").task == si.SwapTask(4, "prefix", 0.1, 0.3)
+
+
+def test_sort_names_the_positions_of_any_swap(run):
+    run("train --length 4 --moves any --steps 0 --out a")
+    before, after, *_ = (line.split() for line in run("sort a 4,3,2,1")[1].splitlines())
+    assert [place for place in range(4) if before[place] != after[place]] == [int(before[5]), int(before[7])]
+
+
+def test_a_sweep_over_tasks_prints_and_reports_each_apart(run, tmp_path):
+    status, out, _ = run("sweep --length 3 --steps 1k --noise 0 .2 --moves any prefix runs")
+    table = si.results("runs")
+    assert (status, table.moves.tolist(), table.noise.tolist()) == (0, ["any"] * 2 + ["prefix"] * 2, [0, 0.2] * 2)
+    assert all(f"{row.accuracy:.4f} ({row.accuracy_null:.4f})" in out for row in table.itertuples())
+    assert run("report runs")[0] == 0
+    assert "Accuracy against moves, noise" in (tmp_path / "runs/report.html").read_text()

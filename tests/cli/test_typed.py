@@ -149,3 +149,17 @@ def test_a_number_with_a_thousands_mark_is_itself_or_refused(number, name):
 @given(st.lists(st.integers(1, 10**9).filter(lambda number: number >= 1000), min_size=1), st.sampled_from(" ,"))
 def test_plain_whole_numbers_read_back(numbers, separator):
     assert typed.values("steps", separator.join(map(str, numbers))) == numbers
+
+
+def test_moves_are_names_or_lists_of_permutations():
+    assert typed.values("moves", "any, prefix") == typed.values("moves", "['any', 'prefix']") == ["any", "prefix"]
+    assert typed.values("moves", "any [[1, 0, 2],[1,2,0]]") == ["any", [[1, 0, 2], [1, 2, 0]]]
+    for text in ("1,0,2", "[[1 0 2]]", "[[1,0,2],[1,2,0]", ""):
+        with pytest.raises(ValueError, match="permutations in quotes"):
+            typed.values("moves", text)
+
+
+@pytest.mark.parametrize("option", ["--moves adjacent any", "--moves=any prefix", "--reward sparse shaped"])
+def test_a_second_choice_is_not_taken_for_the_folder(option):
+    *joined, folder = typed.with_lists_joined(["sweep", *option.split(), "runs"])
+    assert (joined[-1].split()[-2:], folder) == (option.split()[-2:], "runs")

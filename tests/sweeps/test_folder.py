@@ -155,3 +155,12 @@ def test_without_flock_no_marker_is_left_to_block_another_host(folder, monkeypat
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
     with SweepFolder.open(folder).lock("run", wait=False), SweepFolder.open(folder).lock("run", wait=False) as second:
         assert second
+
+
+def test_older_runs_have_the_default_task_and_lack_newer_scores(tmp_path):
+    runs = si.sweep(shutil.copytree(FORMAT_1, tmp_path / "sweep"), **GRID | {"gamma": 0.99, "seed": [0, 2]})
+    assert runs[["moves", "noise", "hidden"]].to_numpy().tolist() == [["adjacent", 0, 0]] * 2
+    assert Path(runs.path[0]).read_bytes() == (FORMAT_1 / NAME).read_bytes()
+    assert runs.vote_order.isna().tolist() == [True, False]
+    assert runs.vote_order[1] == si.evaluate(si.load(runs.path[1])).vote_order
+    assert ", of 1 run" in si.report(tmp_path / "sweep").read_text()

@@ -1,8 +1,17 @@
+import itertools
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import sortinterp as si
+from sortinterp.models.configs import agent_architecture
+from sortinterp.models.storage import read_model_file
+from sortinterp.sweeps.grid import plan_grid
+from sortinterp.sweeps.kinds import KINDS
 
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1" / "sweep"
 SHAPE = {"length": 3, "vocab": 4, "n_layers": 1, "d_model": 8}
 
 
@@ -26,3 +35,101 @@ def test_an_impossible_point_stops_the_sweep_before_any_training(tmp_path):
     with pytest.raises(ValueError, match="5 unique values"):
         si.sweep(tmp_path / "runs", kind="sorter", **SHAPE | {"length": [3, 5]}, unique=True)
     assert not (tmp_path / "runs").exists()
+
+
+OWN_MOVES = [[1, 0, 2], [1, 2, 0]]
+TINY = {"d_model": 4, "steps": 1024}
+
+
+def test_tasks_are_axes_and_each_row_is_the_agent_of_its_task(tmp_path):
+    runs = si.sweep(tmp_path, length=3, moves=["any", OWN_MOVES], noise=[0, 0.2], hidden=0.1, **TINY)
+    assert runs.moves.tolist() == ["any"] * 2 + ["[[1,0,2],[1,2,0]]"] * 2
+    for row, (moves, noise) in zip(runs.itertuples(), itertools.product(["any", OWN_MOVES], [0, 0.2]), strict=True):
+        task, swept = si.SwapTask(3, moves, noise, 0.1), si.load(row.path)
+        alone = si.train_agent(agent_architecture(d_model=4, task=task), 1024, task=task)
+        np.testing.assert_equal(swept.network.weights(), alone.network.weights())
+        assert (swept.task, row.accuracy, row.accuracy_ceiling) == (task, si.evaluate(alone).accuracy, task.ceiling())
+    assert si.results(tmp_path).path.sort_values().tolist() == sorted(runs.path)
+
+
+def names(kind, **grid):
+    return [planned.name for planned in plan_grid(KINDS[kind], grid, None, None)]
+
+
+def test_a_task_has_one_name_however_it_is_given():
+    assert names("agent", task=si.SwapTask()) == names("agent", task=None, moves=si.SwapTask().table) == names("agent")
+    assert names("sorter", task=si.SequenceTask()) == ["length=10-d_model=50-steps=300-seed=0-d_mlp=100"]
+    own = names("agent", task=si.SwapTask(3, OWN_MOVES))
+    for moves in (OWN_MOVES, [OWN_MOVES], np.array(OWN_MOVES), iter(OWN_MOVES), "[[1,0,2],[1,2,0]]"):
+        assert names("agent", length=3, moves=moves) == own
+    assert names("agent", task=si.SwapTask(4, "any"), noise=[0, 0.5]) == [
+        "length=4-d_model=32-steps=1000000-seed=0-moves=any",
+        "length=4-d_model=32-steps=1000000-seed=0-moves=any-noise=0.5",
+    ]
+    generated = si.SequenceTask(autoregressive=True, separator=10)
+    assert names("sorter", task=generated) == names("sorter", autoregressive=True, separator=True)
+
+
+def sort(items):
+    return sorted(items, reverse=True)
+
+
+def test_different_sequence_tasks_are_different_runs():
+    fields = [{}, {"unique": True}, {"min_length": 2}, {"autoregressive": True}, {"bos": True}, {"first_token": 1}]
+    fields += [{"bos": 0, "first_token": 1}, {"values": list("abcdefghij")}, {"target": "reverse"}, {"target": sort}]
+    fields += [{"target": {"sort": "sort"}}, {"target": {"up": "sort"}}, {"target": {"sort": "reverse"}}]
+    fields += [{"target": {"sort": "sort"}, "target_tokens": {"sort": 20}}]
+    by_task = names("sorter", task=[si.SequenceTask(**each) for each in fields])
+    assert by_task == [name for each in fields for name in names("sorter", **each)]
+
+
+def test_a_sweep_trains_the_sorters_of_its_tasks_and_resumes(tmp_path):
+    tasks = [
+        si.SequenceTask("reverse", 3, 4, autoregressive=True, separator=True),
+        si.SequenceTask({"sort": "sort", "down": sort}, 3, 4, values=list("abcd")),
+    ]
+    shape = {"n_layers": 1, "d_model": 8, "normalization_type": "LN"}
+    runs = si.sweep(tmp_path, kind="sorter", task=tasks, steps=3, **shape)
+    assert runs.target.tolist() == ["reverse", "{sort, down: sort()}"]
+    for task, row in zip(tasks, runs.itertuples(), strict=True):
+        alone = si.train_sorter(si.sorter_config(task=task, **shape), 3, task=task)
+        np.testing.assert_equal(si.load(row.path, task=task).network.weights(), alone.network.weights())
+        assert row.token_accuracy == si.evaluate(alone).token_accuracy
+    before = [os.stat(path).st_ino for path in runs.path]
+    again = si.sweep(tmp_path, kind="sorter", task=tasks, steps=3, **shape)
+    assert [os.stat(path).st_ino for path in again.path] == before
+    assert si.report(tmp_path).read_text().count("it changes by") == 1  # the tasks' fields change together
+
+
+def test_two_functions_of_one_name_are_never_taken_for_one(tmp_path):
+    up, down = (lambda items: sorted(items)), (lambda items: sort(items))
+    with pytest.raises(ValueError, match="two different functions"):
+        names("sorter", target=[up, down])
+    si.sweep(tmp_path, kind="sorter", target=up, steps=0, **SHAPE)
+    assert len(si.sweep(tmp_path, kind="sorter", target=lambda items: sorted(items), steps=0, **SHAPE)) == 1
+    for seed in (0, 1):
+        with pytest.raises(ValueError, match="two different functions"):
+            si.sweep(tmp_path, kind="sorter", target=down, steps=0, seed=seed, **SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"task": si.SequenceTask()}, 'Pass kind="sorter"'),
+        ({"task": "CartPole-v1"}, "cannot score your own environment"),
+        ({"noise": [0, 1.5]}, "noise must be"),
+        ({"length": 3, "moves": [[1, 0, 2]]}, "cannot sort"),
+        ({"length": [3, 4], "moves": OWN_MOVES}, "no permutation of the 4"),
+        ({"moves": ["any", "prefx"]}, "Did you mean 'prefix'"),
+    ],
+)
+def test_a_bad_task_is_refused(grid, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        names("agent", **grid)
+
+
+def test_a_plain_run_records_only_the_settings_that_the_first_release_knows(tmp_path):
+    old = FORMAT_1 / "length=3-d_model=4-steps=2048-seed=0.safetensors"
+    (new,) = si.sweep(tmp_path, length=3, d_model=4, steps=2048).path
+    ours, theirs = (read_model_file(file).header["sweep"] for file in (new, old))
+    assert (ours.keys(), ours["settings"]) == (theirs.keys(), theirs["settings"])

@@ -1,6 +1,7 @@
 import inspect
+import multiprocessing
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +92,16 @@ def test_a_shipped_study_has_no_models_to_measure():
 
 def test_every_setting_shows_in_the_signature_of_sweep():
     assert {name for kind in KINDS.values() for name in kind.defaults} < set(inspect.signature(si.sweep).parameters)
+
+
+def test_a_process_pool_runs_a_function_that_cannot_be_imported(folder):
+    offset = 10
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        found = si.measure(folder, lambda agent: agent.training.seed + offset, executor=executor)
+    assert found.value.tolist() == [10, 11, 10, 11]
+
+
+def test_a_measure_with_the_name_of_a_sorters_setting_is_no_axis(folder):
+    found = si.measure(folder, lambda agent: {"l1": size(agent), "target": agent.training.seed})
+    for score in ("l1", "target"):
+        assert [trace.fill for trace in si.views.curve(found, "d_model", score).data] == ["toself", None]

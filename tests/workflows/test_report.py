@@ -41,7 +41,7 @@ def made_up_page(rows, tmp_path, monkeypatch):
 
 
 def test_the_answer_comes_first_and_compares_only_like_runs(tmp_path, monkeypatch):
-    cells = {(4, 0.5): (0.9, 20), (8, 0.5): (1.0, 5), (4, 0.9): (0.5, 5), (8, 0.9): (0.6, 20), (8, 0.99): (0.1, 5)}
+    cells = {(4, 0.5): (0.9, 20), (8, 0.5): (1.0, 10), (4, 0.9): (0.5, 10), (8, 0.9): (0.6, 20), (8, 0.99): (0.1, 10)}
     rows = [
         {"d_model": width, "gamma": gamma, "seed": seed, "accuracy": mean + (seed % 5 - 2) / 1000}
         for (width, gamma), (mean, seeds) in cells.items()

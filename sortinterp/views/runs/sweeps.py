@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from sortinterp.views.core.figures import Figure, add_line, new_figure, new_pane
 
 _FEW_LINES, _MOST_LINES, _MOST_PANELS = 4, 16, 12
 _LEGEND_WIDTH = 60  # characters in a row of a narrow figure's legend
+_LONGEST_LABEL = 36
 _CELL = "cell of the grid"
 _WORDS = {
     "d_model": "Width (d_model)",
@@ -25,6 +27,8 @@ _WORDS = {
     "accuracy": "Accuracy",
     "sorted_share": "Share of starts that end sorted",
     "order": "Order in the last attention row",
+    "vote_order": "Order in the votes",
+    "extra_moves": "Moves beyond the fewest",
     "top1": "Swaps at the largest gap",
     "top2": "Swaps at one of the two largest gaps",
 }
@@ -45,7 +49,12 @@ def compact(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "None"
     if isinstance(value, bool | np.bool_) or not isinstance(value, int | float | np.number):
-        return str(value)
+        text = str(value)  # a long one, such as a list of moves, ends in a checksum that keeps it apart from others
+        return (
+            text
+            if len(text) <= _LONGEST_LABEL
+            else f"{text[:24]}\N{HORIZONTAL ELLIPSIS}{zlib.crc32(text.encode()):08x}"
+        )
     for suffix, unit in (("M", 10**6), ("k", 10**3)):
         if value >= unit and float(value) % (unit // 10) == 0:
             return f"{value / unit:g}{suffix}"
@@ -216,7 +225,7 @@ def _lines_and_panels(runs: pd.DataFrame, axes: Sequence[str]) -> tuple[list[str
 
 def _one_row_a_model(runs: pd.DataFrame, keys: Sequence[str], scores: Sequence[str]) -> pd.DataFrame:
     """The rows to resample, each with its cell of the grid. A model with several rows at a point counts once."""
-    cell = list(dict.fromkeys([*keys, *summaries.varied_settings(runs)]))
+    cell = list(dict.fromkeys([*keys, *(name for name in summaries.varied_settings(runs) if name not in scores)]))
     runs = runs.assign(
         **{_CELL: runs.groupby([name for name in cell if name != "seed"] or cell, dropna=False).ngroup()}
     )
