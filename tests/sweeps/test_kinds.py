@@ -1,5 +1,4 @@
 import itertools
-import os
 from pathlib import Path
 
 import numpy as np
@@ -95,9 +94,9 @@ def test_a_sweep_trains_the_sorters_of_its_tasks_and_resumes(tmp_path):
         alone = si.train_sorter(si.sorter_config(task=task, **shape), 3, task=task)
         np.testing.assert_equal(si.load(row.path, task=task).network.weights(), alone.network.weights())
         assert row.token_accuracy == si.evaluate(alone).token_accuracy
-    before = [os.stat(path).st_ino for path in runs.path]
+    before = [Path(path).stat().st_ino for path in runs.path]
     again = si.sweep(tmp_path, kind="sorter", task=tasks, steps=3, **shape)
-    assert [os.stat(path).st_ino for path in again.path] == before
+    assert [Path(path).stat().st_ino for path in again.path] == before
     assert si.report(tmp_path).read_text().count("it changes by") == 1  # the tasks' fields change together
 
 
