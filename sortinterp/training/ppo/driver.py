@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,7 +39,12 @@ from sortinterp.training.ppo.settings import PPOSettings
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
 
+    from sortinterp.training.ppo.cuda.engine import CudaEngine
+
 _SECONDS_BETWEEN_REPORTS = 0.1
+_SECONDS_A_LAUNCH = 0.5  # longer, since a GPU waits while hundreds of records are brought up to date
+
+Result = Agent | TrainingDiverged
 
 
 @checks.shows_settings(PPOSettings)
@@ -65,7 +71,7 @@ def train_agent(
             count from zero.
         seed: Decides the first weights and every random draw; 0 unless given.
         device: `"cpu"` unless named, or any torch device such as `"cuda"`.
-        engine: `"kernel"` or `"torch"`; the kernel wherever it can serve.
+        engine: `"kernel"` (on the CPU), `"cuda"` or `"torch"`; by default the fastest that can serve.
         snapshots: Steps at which to keep a copy of the agent, in `.snapshots`.
         progress: Whether to show a bar; by default only in a terminal or notebook.
         **settings: `learning_rate`, `num_envs`, `num_steps`, `update_epochs`, `num_minibatches`, `gamma`,
@@ -89,9 +95,9 @@ def train_agent(
     arguments = {"seed": 0 if seed is None else seed, "snapshots": snapshots, "engine": engine, "device": device}
     architecture, task = architecture_and_task(config, task)
     run = plan_run(architecture, steps, task=task, **arguments, **settings)
-    record = Record(run, start)
+    record = Record(_on_checked_device(run), start)
     with progress_bar(record.final_step, "training", "step", progress, initial=record.step) as bar:
-        (result,) = _train([record], bar.update)
+        (result,) = (each.result() for each in _train([record], bar.update))
     if isinstance(result, TrainingDiverged):
         raise result
     if never_sorted(result):
@@ -100,12 +106,17 @@ def train_agent(
 
 
 def populations(runs: Iterable[AgentRun], workers: int = 1) -> list[list[AgentRun]]:
-    """The runs in groups that train together: alone on the kernel, and in batches that fit in memory on torch."""
-    groups: dict[AgentRun, list[AgentRun]] = {}
+    """The runs in groups that train together: alone on the CPU kernel, any on CUDA's, and like ones on torch."""
+    groups: dict[AgentRun | str, list[AgentRun]] = {}
     for run in runs:
-        groups.setdefault(same_population(run), []).append(run)
+        groups.setdefault(run.device if run.engine == "cuda" else same_population(run), []).append(run)
     batches = []
     for group in groups.values():
+        if group[0].engine == "cuda":
+            from sortinterp.training.ppo.cuda.engine import launch_groups
+
+            batches += launch_groups(group)
+            continue
         size = 1
         if group[0].engine == "torch" and isinstance(group[0].task, SwapTask):
             from sortinterp.training.ppo.torch_engine.engine import population_limit
@@ -116,14 +127,51 @@ def populations(runs: Iterable[AgentRun], workers: int = 1) -> list[list[AgentRu
 
 
 def train_population(
-    runs: Sequence[AgentRun], on_steps: Callable[[int], Any] | None = None
-) -> list[Agent | TrainingDiverged]:
-    """Train one of `populations`. `on_steps` hears of progress several times a second, and may raise to cancel."""
-    return _train([Record(run) for run in runs], on_steps or (lambda steps: None))
+    runs: Sequence[AgentRun],
+    on_steps: Callable[[int], Any] | None = None,
+    on_done: Callable[[int, Result], Any] | None = None,
+) -> list[Result]:
+    """Train one of `populations`.
+
+    `on_steps` hears of progress about twice a second or more, and may raise to cancel. `on_done` is given each run's
+    index and result as it ends.
+    """
+    records, results = [Record(_on_checked_device(run)) for run in runs], dict[int, Result]()
+    groups = [records]
+    if records[0].run.engine != runs[0].engine:  # the torch engine batches only like runs
+        left = dict[AgentRun, list[Record]]()
+        for record in records:
+            left.setdefault(record.run, []).append(record)
+        groups = [[left[run].pop() for run in group] for group in populations(record.run for record in records)]
+    for group in groups:
+        for record in _train(group, on_steps or (lambda steps: None)):
+            index = records.index(record)
+            results[index] = record.result()
+            if on_done:
+                on_done(index, results[index])
+    return [results[index] for index in range(len(records))]
 
 
-def _train(records: Sequence[Record], on_steps: Callable[[int], Any]) -> list[Agent | TrainingDiverged]:
+def _on_checked_device(run: AgentRun) -> AgentRun:
+    """The run as it is, or on the torch engine if its GPU fails the CUDA kernel's check."""
+    if run.engine != "cuda":
+        return run
+    from sortinterp.training.ppo.cuda.check import checked_gpu
+
+    return run if checked_gpu(run.device) else dataclasses.replace(run, engine="torch")
+
+
+def _train(records: Sequence[Record], on_steps: Callable[[int], Any]) -> Iterator[Record]:
+    """Train the runs together, and yield each record when it is complete."""
     runs, starts = [record.run for record in records], [record.first_checkpoint() for record in records]
+    if runs[0].engine == "cuda":
+        from sortinterp.training.ppo.cuda.check import checked_gpu
+        from sortinterp.training.ppo.cuda.engine import CudaEngine
+
+        gpu = checked_gpu(runs[0].device)
+        assert gpu is not None
+        yield from drive_each(CudaEngine(runs, starts, gpu), records, on_steps)
+        return
     pause = functools.partial(on_steps, 0)
     with contextlib.ExitStack() as closing:
         learner = _engine(runs, starts, pause)
@@ -133,7 +181,7 @@ def _train(records: Sequence[Record], on_steps: Callable[[int], Any]) -> list[Ag
             records,
             on_steps,
         )
-    return [record.result() for record in records]
+    yield from records
 
 
 def _drive(engine: Engine, records: Sequence[Record], on_steps: Callable[[int], Any]) -> None:
@@ -143,13 +191,44 @@ def _drive(engine: Engine, records: Sequence[Record], on_steps: Callable[[int], 
             rates = schedule.learning_rates(stride, stop)
             started = time.perf_counter()
             measures = engine.advance(rates)
-            seconds_each = (time.perf_counter() - started) / len(rates)
-            stride = int(np.clip(_SECONDS_BETWEEN_REPORTS / max(seconds_each, 1e-6), 1, 16 * stride))
+            stride = _next_stride(stride, started, len(rates), _SECONDS_BETWEEN_REPORTS)
             for record, rows in zip(records, measures, strict=True):
                 record.add_updates(rates, rows)
             on_steps(len(records) * len(rates) * schedule.run.settings.batch_size)
         for record, checkpoint in zip(records, engine.checkpoints(), strict=True):
             record.reach(checkpoint)
+
+
+def drive_each(engine: CudaEngine, records: Sequence[Record], on_steps: Callable[[int], Any]) -> Iterator[Record]:
+    """As `_drive`, for runs that each have their own schedule. Yields each record when it is complete."""
+    stops, stride = {agent: deque(record.stops()) for agent, record in enumerate(records)}, 1
+    while True:
+        for agent in list(stops):
+            record = records[agent]
+            if record.step == stops[agent][0]:
+                stops[agent].popleft()
+                record.reach(engine.checkpoint(agent))
+            if record.diverged or not stops[agent]:
+                del stops[agent]
+                on_steps(record.final_step - record.step)
+                yield record
+        if not stops:
+            return
+        # All take the same number of updates, so that the time of one launch foretells that of the next.
+        schedules = [records[agent].learning_rates(stride, ahead[0]) for agent, ahead in stops.items()]
+        count = min(map(len, schedules))
+        rates, started = np.array([each[:count] for each in schedules]), time.perf_counter()
+        measures = engine.advance(list(stops), rates)
+        stride = _next_stride(stride, started, count, _SECONDS_A_LAUNCH)
+        for agent, own_rates, rows in zip(stops, rates, measures, strict=True):
+            records[agent].add_updates(own_rates, rows)
+        on_steps(count * sum(records[agent].run.settings.batch_size for agent in stops))
+
+
+def _next_stride(stride: int, started: float, updates: int, seconds: float) -> int:
+    """How many updates should take `seconds`, now that `updates` have run since the time `started`."""
+    seconds_each = (time.perf_counter() - started) / updates
+    return int(np.clip(seconds / max(seconds_each, 1e-6), 1, 16 * stride))
 
 
 def _engine(runs: Sequence[AgentRun], checkpoints: Sequence[Checkpoint], pause: Callable[[], None]) -> Learner:

@@ -22,7 +22,7 @@ from sortinterp.training.common import checked_device, checked_snapshots
 from sortinterp.training.ppo.engines import initial_weights
 from sortinterp.training.ppo.settings import PPOSettings
 
-ENGINES = ("kernel", "torch")
+ENGINES = ("kernel", "cuda", "torch")
 MAX_STEPS = 10**12
 MAX_KERNEL_TOKENS = 256  # it keeps a token in a byte
 
@@ -80,7 +80,7 @@ def plan_run(
         steps=steps,
         seed=checks.seed(seed),
         snapshots=checked_snapshots(snapshots, steps),
-        engine=_chosen_engine(engine, architecture, task, device),
+        engine=chosen_engine(engine, architecture, task, device),
         device=device,
     )
 
@@ -141,7 +141,22 @@ def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
     return architecture_obstacle(architecture)
 
 
-def _chosen_engine(engine: str | None, architecture: Architecture, task: AgentTask, device: str) -> str:
+def _cuda_obstacle(architecture: Architecture, task: AgentTask, device: str) -> str | None:
+    if not device.startswith("cuda"):
+        return f"the device is {device}"
+    return architecture_obstacle(architecture) if isinstance(task, SwapTask) else "the environment is your own"
+
+
+def chosen_engine(engine: str | None, architecture: Architecture, task: AgentTask, device: str) -> str:
+    """The engine that was asked for, if it can serve, or by default the fastest that can."""
+    not_fused = _cuda_obstacle(architecture, task, device)
+    if engine == "cuda" and not_fused:
+        raise ValueError(
+            'the CUDA kernel trains one-layer attention-only agents on a SwapTask, with device="cuda", '
+            f"but here {not_fused}. Leave engine out."
+        )
+    if engine is None and not not_fused:
+        return "cuda"
     obstacle = kernel_obstacle(architecture, task) or (None if device == "cpu" else f"the device is {device}")
     if engine is None:
         return "torch" if obstacle else "kernel"

@@ -1,0 +1,134 @@
+"""The Python side of the CUDA kernel: it lays agents out in one buffer, launches them, and reads them back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from sortinterp.tasks.swap import SwapTask
+from sortinterp.training.ppo.cuda import memory
+from sortinterp.training.ppo.cuda.device import Device
+from sortinterp.training.ppo.cuda.memory import Arena, Span
+from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Pair
+from sortinterp.training.ppo.runs import AgentRun
+
+MAX_AGENTS = 1024  # in a launch: several for each multiprocessor, and little to lose if a sweep is killed
+MAX_BYTES = 2**31
+_ADAM = ("weights", "first_moments", "second_moments")
+_KEY_BIAS = "blocks.0.attn.b_K"
+
+
+class CudaEngine:
+    """Trains agents of any widths, tasks, seeds and settings side by side, a thread block each."""
+
+    def __init__(self, runs: Sequence[AgentRun], starts: Sequence[Checkpoint], device: Device) -> None:
+        self._runs, self._device = runs, device
+        self._key_biases = [[weights[_KEY_BIAS] for weights in start.weights] for start in starts]
+        self._jobs = np.array([(agent, start.steps, start.adam_steps) for agent, start in enumerate(starts)], np.int64)
+        self.arrays: list[dict[str, Any]] = []
+        self._chip_bytes: list[int] = []
+        arena, of_tasks, constant = Arena(), dict[tuple[SwapTask, str], dict[str, Span]](), []
+        for run in runs:
+            assert isinstance(run.task, SwapTask)
+            if (key := (run.task, run.settings.reward)) not in of_tasks:
+                given = memory.task_arrays(*key)
+                of_tasks[key] = {name: arena.take(len(each), each.shape[1], each.dtype) for name, each in given.items()}
+                constant += zip(of_tasks[key].values(), given.values(), strict=True)
+            # An agent too large for shared memory keeps everything in global memory. Its numbers are the same.
+            chip = Arena(on_chip=True)
+            fits = memory.sizes(run, device.threads)[1] <= device.shared_bytes
+            self.arrays.append(memory.lay_out(run, arena, chip if fits else arena, device.threads) | of_tasks[key])
+            self._chip_bytes.append(chip.used)
+        self._memory = torch.zeros(arena.used, dtype=torch.uint8, device=device.name)
+        self._table = self._uploaded(np.stack(list(map(memory.table_row, runs, self.arrays))).view(np.uint8))
+        for span, array in constant:
+            self._write(span, array)
+        for agent, start in enumerate(starts):
+            self._restore(agent, start)
+
+    def _uploaded(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self._device.name)
+
+    def _write(self, span: Span, array: np.ndarray) -> None:
+        content = np.zeros(span.bytes.stop - span.bytes.start, np.uint8)
+        span.view(content)[span.rows - len(array) :] = array  # the states' last rows are the environments' own
+        self._memory[span.bytes] = self._uploaded(content)
+
+    def read(self, agent: int, name: str) -> np.ndarray:
+        """A copy of one of an agent's arrays in global memory."""
+        span = self.arrays[agent][name]
+        return span.view(self._memory[span.bytes].cpu().numpy().copy())
+
+    def _restore(self, agent: int, start: Checkpoint) -> None:
+        arrays = self.arrays[agent]
+        for field in _ADAM:
+            flat = np.zeros((1, arrays[field].columns), np.float32)
+            views = memory.named(flat, self._runs[agent].architecture)
+            for named, given in zip(views, getattr(start, field), strict=True):
+                for name, view in named.items():
+                    view[...] = given[name]
+            self._write(arrays[field], flat)
+        self._write(arrays["states"], start.episodes.tokens)
+        self._write(arrays["episode_steps"], start.episodes.steps[None])
+        self._write(arrays["episode_returns"], start.episodes.returns[None])
+
+    def advance(
+        self, agents: Sequence[int], learning_rates: Float[np.ndarray, "agents updates"]
+    ) -> Float[np.ndarray, "agents updates measure"]:
+        """One launch, in which each of `agents` runs an update for each of its rates. As `Engine.advance` otherwise."""
+        # Blocks start in order, so the widest agents, which take longest, go first.
+        order = np.argsort([-self.arrays[agent]["weights"].columns for agent in agents], kind="stable")
+        updates = learning_rates.shape[1]
+        history = torch.full(
+            (len(agents), updates, len(MEASURES)), np.nan, dtype=torch.float32, device=self._device.name
+        )
+        with np.errstate(over="ignore"):  # a rate too large for float32 diverges
+            given = self._jobs[list(agents)][order], learning_rates[order].astype(np.float32)
+        buffers = [self._table, self._memory, *map(self._uploaded, given), history]
+        self._device.launch(len(agents), max(self._chip_bytes[agent] for agent in agents), buffers, updates)
+        for agent in agents:
+            settings = self._runs[agent].settings
+            self._jobs[agent, 1] += updates * settings.batch_size
+            self._jobs[agent, 2] += updates * settings.update_epochs * settings.num_minibatches
+        return history.cpu().numpy()[order.argsort()]
+
+    def checkpoint(self, agent: int) -> Checkpoint:
+        """A copy of where one agent stands."""
+        run = self._runs[agent]
+
+        def pair(field: str) -> Pair:
+            actor, critic = (
+                {name: view.copy() for name, view in views.items()}
+                | {_KEY_BIAS: bias.copy() if field == "weights" else np.zeros_like(bias)}
+                for views, bias in zip(
+                    memory.named(self.read(agent, field), run.architecture), self._key_biases[agent], strict=True
+                )
+            )
+            return actor, critic
+
+        episodes = Episodes(
+            self.read(agent, "states")[run.settings.batch_size :].astype(np.int64),
+            self.read(agent, "episode_steps")[0].astype(np.int64),
+            self.read(agent, "episode_returns")[0],
+        )
+        weights, first, second = map(pair, _ADAM)
+        return Checkpoint(weights, first, second, int(self._jobs[agent, 2]), episodes, int(self._jobs[agent, 1]))
+
+
+def launch_groups(runs: Sequence[AgentRun]) -> list[list[AgentRun]]:
+    """The runs of one device, in groups that share a launch."""
+    groups: list[list[AgentRun]] = []
+    used = 0
+    for run in runs:
+        # The host holds its checkpoints and its history meanwhile, so they count too.
+        size = sum(memory.sizes(run)) * (4 + len(run.snapshots)) // 2 + 128 * run.settings.updates(run.steps)
+        if not groups or used + size > MAX_BYTES or len(groups[-1]) == MAX_AGENTS:
+            groups.append([])
+            used = 0
+        groups[-1].append(run)
+        used += size
+    return groups
