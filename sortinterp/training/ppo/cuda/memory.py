@@ -131,7 +131,7 @@ def lay_out(run: AgentRun, arena: Arena, chip: Arena, threads: int) -> dict[str,
         arrays[role]["bias"] = chip.take(1, each.d_vocab_out)
     sources, envs, batch = shape.d_vocab + shape.n_ctx, settings.num_envs, settings.batch_size
     by_thread = {"patterns": shape.n_heads * sources, "score_grads": sources, "last_token": shape.d_vocab}
-    by_thread["outputs"] = shape.d_vocab_out
+    by_thread |= {"outputs": shape.d_vocab_out, "measures": len(MEASURES)}
     return arrays | {
         "first_moments": arena.take(1, size),
         "second_moments": arena.take(1, size),

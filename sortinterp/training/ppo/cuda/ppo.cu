@@ -33,7 +33,7 @@ template <class T>
 struct Array : Span {
     __device__ T& operator()(int row, int column) const {
         CHECK(0 <= row && row < rows && 0 <= column && column < columns);
-        return reinterpret_cast<T*>(data)[(i64)row * stride + column];
+        return reinterpret_cast<T*>(data)[row * stride + column];
     }
     __device__ Quad& quad(int row, int column) const { return reinterpret_cast<Quad&>((*this)(row, column)); }
     // One of `count` equal blocks of rows, such as a head's.
@@ -105,6 +105,7 @@ struct Arrays {
     Matrix score_grads;  // [source, thread]
     Matrix last_token;   // [token, thread], one-hot
     Matrix outputs;      // [output, thread], and then their gradient
+    Matrix measures;     // [measure, thread]
 };
 
 // A row of the table.
@@ -151,6 +152,7 @@ enum TokenRow { SEEN, STATE, MOVED };
 
 #define THREAD ((int)threadIdx.x)
 // Loops are unrolled only where loads must overlap, and large functions are not inlined: that saves registers.
+#define LOOP(index, count) _Pragma("unroll 1") for (int index = 0; index < (count); index++)
 #define EACH(index, count) _Pragma("unroll 1") for (int index = THREAD; index < (count); index += THREADS)
 
 // ---- Sums and products, which the block shares out.
@@ -160,9 +162,9 @@ __device__ float dot(Quad a, Quad b, float sum) {
 }
 
 // The sum of every thread's number. It is also a barrier.
-__device__ __noinline__ float block_sum(float own) {
+__device__ __noinline__ float block_sum(float term) {
     __shared__ Quad terms[THREADS / 4];
-    reinterpret_cast<float*>(terms)[THREAD] = own;
+    reinterpret_cast<float*>(terms)[THREAD] = term;
     __syncthreads();
     float sum = 0;
 #pragma unroll 8
@@ -215,13 +217,13 @@ __device__ __noinline__ void times_transposed(Matrix out, Matrix left, Matrix ri
 
 __device__ float column_sum(Matrix matrix, int column) {
     float sum = 0;
-    for (int row = 0; row < matrix.rows; row++) sum += matrix(row, column);
+    LOOP(row, matrix.rows) sum += matrix(row, column);
     return sum;
 }
 
 // ---- From weights to tables, and the gradient back.
 
-#define EACH_HEAD _Pragma("unroll 1") for (int head = 0; head < agent.n_heads; head++)
+#define EACH_HEAD LOOP(head, agent.n_heads)
 #define OF_HEAD(matrix) (matrix).part(head, agent.n_heads)
 
 __device__ __noinline__ void fold(const Agent& agent, const Network& net) {
@@ -260,7 +262,7 @@ __device__ __noinline__ void unfold(const Agent& agent, const Network& net) {
     transposed_times(df.last, df.direct, w.w_u);
     EACH(output, df.direct.rows) {
         float sum = 0;
-        for (int token = 0; token < agent.n_tokens; token++) sum += df.direct(output, token);
+        LOOP(token, agent.n_tokens) sum += df.direct(output, token);
         dw.b_u(0, output) = sum;
     }
     __syncthreads();
@@ -302,8 +304,8 @@ __device__ u64 random_bits(u64 key, u64 counter) {
 
 // A uniform permutation of 0..count-1 (Fisher-Yates, inside out).
 template <class T>
-__device__ __noinline__ void shuffle(Array<T> items, int row, u64 key) {
-    for (int item = 0; item < items.columns; item++) {
+__device__ void shuffle(Array<T> items, int row, u64 key) {
+    LOOP(item, items.columns) {
         const int other = (random_bits(key, item) >> 32) * (item + 1) >> 32;
         if (other != item) items(row, item) = items(row, other);
         items(row, other) = item;
@@ -312,25 +314,25 @@ __device__ __noinline__ void shuffle(Array<T> items, int row, u64 key) {
 
 __device__ Bytes own_tokens(const Agent& agent) { return agent.arrays.tokens.part(THREAD, THREADS); }
 
-__device__ __noinline__ void copy_row(Bytes to, int to_row, Bytes from, int from_row) {
-    for (int position = 0; position < to.columns; position++) to(to_row, position) = from(from_row, position);
+__device__ void copy_row(Bytes to, int to_row, Bytes from, int from_row) {
+    LOOP(position, to.columns) to(to_row, position) = from(from_row, position);
 }
 
 __device__ bool is_sorted(Bytes tokens, int row) {
     bool sorted = true;
-    for (int position = 0; position < tokens.columns; position++) sorted &= tokens(row, position) == position;
+    LOOP(position, tokens.columns) sorted &= tokens(row, position) == position;
     return sorted;
 }
 
 __device__ void apply_move(Bytes tokens, Bytes moves, int action) {
-    for (int position = 0; position < tokens.columns; position++)
+    LOOP(position, tokens.columns)
         tokens(MOVED, position) = tokens(STATE, moves(action, position));
 }
 
 // Fill SEEN, as `streams.observed` does.
 __device__ __noinline__ void observe(const Agent& agent, Bytes tokens, int row, u64 counter) {
     if (!agent.noise && !agent.hidden) return copy_row(tokens, SEEN, tokens, row);
-    for (int position = 0; position < tokens.columns; position++) {
+    LOOP(position, tokens.columns) {
         const u64 bits = random_bits(agent.observation_key, counter * tokens.columns + position);
         const int drawn = (bits & ((1 << ITEM_BITS) - 1)) * tokens.columns >> ITEM_BITS;
         const bool is_random = (int)(bits >> (64 - CHANCE_BITS)) < agent.noise;
@@ -345,13 +347,13 @@ __device__ __noinline__ int distance(const Agent& agent, Bytes tokens, int row) 
     int count = 0;
     if (agent.distance_rule == CYCLES) {
         u64 visited = 0;
-        for (int position = 0; position < length; position++) {
+        LOOP(position, length) {
             count += visited >> position & 1;
             for (int item = position; !(visited >> item & 1); item = tokens(row, item)) visited |= 1ull << item;
         }
         return count;
     }
-    for (int position = 0; position < length; position++) {
+    LOOP(position, length) {
         if (agent.distance_rule == TABLE) count *= length - position;  // then `count` is the permutation's index
         for (int later = position + 1; later < length; later++) count += tokens(row, later) < tokens(row, position);
     }
@@ -365,24 +367,24 @@ __device__ __noinline__ void forward(const Agent& agent, const Network& net) {
     const Bytes tokens = own_tokens(agent);
     const Matrix outputs = agent.arrays.outputs;
     const int count = agent.n_tokens, length = agent.length, last = tokens(SEEN, length - 1);
-    for (int output = 0; output < net.bias.columns; output++)
+    LOOP(output, net.bias.columns)
         outputs(output, THREAD) = net.bias(0, output) + net.folding.direct(output, last);
     EACH_HEAD {
         const Matrix qk = OF_HEAD(net.folding.qk), ov = OF_HEAD(net.folding.ov);
         const Matrix pattern = OF_HEAD(agent.arrays.patterns);
         float highest = 0, total = 0;
-        for (int position = 0; position < length; position++) {
+        LOOP(position, length) {
             const float score = agent.scale * (qk(last, tokens(SEEN, position)) + qk(last, count + position));
             pattern(count + position, THREAD) = score;
             highest = position ? fmaxf(highest, score) : score;
         }
         for (int source = count; source < count + length; source++)
             total += pattern(source, THREAD) = expf(pattern(source, THREAD) - highest);
-        for (int token = 0; token < count; token++) pattern(token, THREAD) = 0;
+        LOOP(token, count) pattern(token, THREAD) = 0;
         const float share = 1 / total;
-        for (int position = 0; position < length; position++)
+        LOOP(position, length)
             pattern(tokens(SEEN, position), THREAD) += pattern(count + position, THREAD) *= share;
-        for (int output = 0; output < ov.rows; output++) {
+        LOOP(output, ov.rows) {
             float sum = outputs(output, THREAD);
 #pragma unroll 4
             for (int source = 0; source < ov.columns; source++)
@@ -399,20 +401,20 @@ __device__ __noinline__ void backward(const Agent& agent, const Network& net, bo
     const int count = agent.n_tokens, length = agent.length;
     Matrix grads = agent.arrays.outputs;
     grads.rows = net.bias.columns;
-    for (int token = 0; token < count; token++) last_token(token, THREAD) = token == tokens(SEEN, length - 1);
+    LOOP(token, count) last_token(token, THREAD) = token == tokens(SEEN, length - 1);
     EACH_HEAD {
         const Matrix ov = OF_HEAD(net.folding.ov), pattern = OF_HEAD(agent.arrays.patterns);
         float mean = 0;
-        for (int position = 0; position < length; position++) {
+        LOOP(position, length) {
             const int token = tokens(SEEN, position), source = count + position;
             float grad = 0;
-            for (int output = 0; output < ov.rows; output++)
+            LOOP(output, ov.rows)
                 grad = fmaf(grads(output, THREAD), ov(output, token) + ov(output, source), grad);
             score_grads(source, THREAD) = grad;
             mean = fmaf(pattern(source, THREAD), grad, mean);
         }
-        for (int token = 0; token < count; token++) score_grads(token, THREAD) = 0;
-        for (int position = 0; position < length; position++) {
+        LOOP(token, count) score_grads(token, THREAD) = 0;
+        LOOP(position, length) {
             float& grad = score_grads(count + position, THREAD);
             grad = agent.scale * pattern(count + position, THREAD) * (grad - mean);
             score_grads(tokens(SEEN, position), THREAD) += grad;
@@ -427,18 +429,21 @@ __device__ __noinline__ void backward(const Agent& agent, const Network& net, bo
 }
 
 // Turn this thread's logits into log-probabilities.
-__device__ __noinline__ void log_softmax(Matrix outputs) {
+__device__ void log_softmax(Matrix outputs) {
     float highest = outputs(0, THREAD), total = 0;
     for (int action = 1; action < outputs.rows; action++) highest = fmaxf(highest, outputs(action, THREAD));
-    for (int action = 0; action < outputs.rows; action++) total += expf(outputs(action, THREAD) -= highest);
+    LOOP(action, outputs.rows) total += expf(outputs(action, THREAD) -= highest);
     const float log_total = logf(total);
-    for (int action = 0; action < outputs.rows; action++) outputs(action, THREAD) -= log_total;
+    LOOP(action, outputs.rows) outputs(action, THREAD) -= log_total;
 }
 
 // ---- PPO.
 
+// This thread's share of a measure of the update.
+__device__ float& own(const Agent& agent, int measure) { return agent.arrays.measures(measure, THREAD); }
+
 // Play one environment for `num_steps`. Its draws depend only on the step, so it waits for no other.
-__device__ void play(const Agent& agent, int env, i64 steps_done, float (&measures)[MEASURES]) {
+__device__ void play(const Agent& agent, int env, i64 steps_done) {
     const Arrays& arrays = agent.arrays;
     const Bytes tokens = own_tokens(agent);
     const Matrix outputs = arrays.outputs, records = arrays.records;
@@ -467,8 +472,8 @@ __device__ void play(const Agent& agent, int env, i64 steps_done, float (&measur
             copy_row(tokens, STATE, tokens, MOVED);
             continue;
         }
-        measures[EPISODE_RETURN] += earned, measures[EPISODE_LENGTH] += steps;
-        measures[EPISODES] += 1, measures[SORTED_EPISODES] += sorted;
+        own(agent, EPISODE_RETURN) += earned, own(agent, EPISODE_LENGTH) += steps;
+        own(agent, EPISODES) += 1, own(agent, SORTED_EPISODES) += sorted;
         steps = 0, earned = 0;
         u64 key = random_bits(agent.reset_key, steps_done + sample);
         do shuffle(tokens, STATE, key), key = random_bits(key, agent.length);
@@ -478,11 +483,12 @@ __device__ void play(const Agent& agent, int env, i64 steps_done, float (&measur
     arrays.episode_steps(0, env) = steps, arrays.episode_returns(0, env) = earned;
 }
 
-__device__ void collect(const Agent& agent, i64 steps_done, float (&measures)[MEASURES]) {
+__device__ __noinline__ void collect(const Agent& agent, i64 steps_done) {
     // A shuffle is sequential too, so the last threads do them while the first ones play.
     for (int epoch = THREADS - 1 - THREAD; epoch < agent.update_epochs; epoch += THREADS)
-        shuffle(agent.arrays.orders, epoch, random_bits(random_bits(agent.minibatch_key, steps_done), epoch));
-    EACH(env, agent.num_envs) play(agent, env, steps_done, measures);
+        shuffle(agent.arrays.orders.part(epoch, agent.update_epochs), 0,
+                random_bits(random_bits(agent.minibatch_key, steps_done), epoch));
+    EACH(env, agent.num_envs) play(agent, env, steps_done);
     __syncthreads();
 }
 
@@ -493,7 +499,7 @@ __device__ __noinline__ void estimate_advantages(const Agent& agent, i64 steps_d
     EACH(sample, records.columns) {
         copy_row(tokens, STATE, agent.arrays.states, sample);
         apply_move(tokens, agent.arrays.moves, records(ACTION, sample));
-        for (int after = 0; after < 2; after++) {
+        LOOP(after, 2) {
             observe(agent, tokens, after ? MOVED : STATE, steps_done + sample + after * agent.num_envs);
             forward(agent, agent.arrays.critic);
             records(after ? NEXT_VALUE : OLD_VALUE, sample) = agent.arrays.outputs(0, THREAD);
@@ -514,24 +520,24 @@ __device__ __noinline__ void estimate_advantages(const Agent& agent, i64 steps_d
 }
 
 // The clipped surrogate and the entropy bonus. This thread's logits are replaced by their gradient.
-__device__ void policy_loss(const Agent& agent, int sample, float weight, float advantage, float (&measures)[MEASURES]) {
+__device__ void policy_loss(const Agent& agent, int sample, float weight, float advantage) {
     const Matrix outputs = agent.arrays.outputs;
     const int chosen = agent.arrays.records(ACTION, sample);
     log_softmax(outputs);
     float entropy = 0;
-    for (int action = 0; action < outputs.rows; action++)
+    LOOP(action, outputs.rows)
         entropy -= expf(outputs(action, THREAD)) * outputs(action, THREAD);
     const float log_ratio = outputs(chosen, THREAD) - agent.arrays.records(LOG_PROBABILITY, sample);
     const float ratio = expf(log_ratio), cost = -advantage * weight;
     const float clamped = fminf(1 + agent.clip_coef, fmaxf(1 - agent.clip_coef, ratio));
-    measures[POLICY_LOSS] += fmaxf(cost * ratio, cost * clamped);
-    measures[ENTROPY] += weight * entropy;
-    measures[APPROX_KL] += weight * (ratio - 1 - log_ratio);
-    measures[CLIP_FRACTION] += clamped == ratio ? 0 : weight;
+    own(agent, POLICY_LOSS) += fmaxf(cost * ratio, cost * clamped);
+    own(agent, ENTROPY) += weight * entropy;
+    own(agent, APPROX_KL) += weight * (ratio - 1 - log_ratio);
+    own(agent, CLIP_FRACTION) += clamped == ratio ? 0 : weight;
 
     // d log p(chosen) / d logit = [chosen] - p, and d entropy / d logit = -p (log p + entropy).
     const float chosen_grad = cost * ratio >= cost * clamped ? cost * ratio : 0;
-    for (int action = 0; action < outputs.rows; action++) {
+    LOOP(action, outputs.rows) {
         float& output = outputs(action, THREAD);
         const float through_all = weight * agent.ent_coef * (output + entropy) - chosen_grad;
         output = expf(output) * through_all + (action == chosen ? chosen_grad : 0);
@@ -539,12 +545,12 @@ __device__ void policy_loss(const Agent& agent, int sample, float weight, float 
 }
 
 // Half the larger of two squared errors: the value's, and that of the value clamped near its old one.
-__device__ void value_loss(const Agent& agent, int sample, float weight, float (&measures)[MEASURES]) {
+__device__ void value_loss(const Agent& agent, int sample, float weight) {
     float& value = agent.arrays.outputs(0, THREAD);
     const float old = agent.arrays.records(OLD_VALUE, sample), target = old + agent.arrays.records(ADVANTAGE, sample);
     const float error = value - target;
     const float clamped = fminf(old + agent.clip_coef, fmaxf(old - agent.clip_coef, value)) - target;
-    measures[VALUE_LOSS] += 0.5f * weight * fmaxf(clamped * clamped, error * error);
+    own(agent, VALUE_LOSS) += 0.5f * weight * fmaxf(clamped * clamped, error * error);
     value = clamped * clamped > error * error ? 0 : error * weight * agent.vf_coef;
 }
 
@@ -553,7 +559,7 @@ __device__ const Network& network(const Agent& agent, int role) {
 }
 
 // The gradient of one minibatch's loss, in `arrays.gradient`. `rows` are its samples.
-__device__ void differentiate(const Agent& agent, Ints rows, i64 steps_done, float (&measures)[MEASURES]) {
+__device__ __noinline__ void differentiate(const Agent& agent, Ints rows, i64 steps_done) {
     const Matrix records = agent.arrays.records;
     const int size = rows.columns;
     float sum = 0, squares = 0;
@@ -575,8 +581,8 @@ __device__ void differentiate(const Agent& agent, Ints rows, i64 steps_done, flo
 #pragma unroll 1
         for (int role = 0; role < 2; role++) {
             forward(agent, network(agent, role));
-            if (role) value_loss(agent, sample, weight, measures);
-            else policy_loss(agent, sample, weight, (records(ADVANTAGE, sample) - mean) * scale, measures);
+            if (role) value_loss(agent, sample, weight);
+            else policy_loss(agent, sample, weight, (records(ADVANTAGE, sample) - mean) * scale);
             backward(agent, network(agent, role), first > 0);
         }
     }
@@ -650,18 +656,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) run_updates(
     const int minibatches = agent.update_epochs * agent.num_minibatches;
     if (!refold(agent)) return;
     for (i64 update = (i64)blockIdx.x * updates, end = update + updates; update < end; update++) {
-        float measures[MEASURES] = {};
-        collect(agent, job.steps_done, measures);
+        LOOP(measure, MEASURES) own(agent, measure) = 0;
+        collect(agent, job.steps_done);
         estimate_advantages(agent, job.steps_done);
-        for (int minibatch = 0; minibatch < minibatches; minibatch++) {
+        LOOP(minibatch, minibatches) {
             Ints rows = agent.arrays.orders.part(minibatch / agent.num_minibatches, agent.update_epochs);
             rows.data += minibatch % agent.num_minibatches * size * sizeof(int), rows.columns = size;
-            differentiate(agent, rows, job.steps_done, measures);
+            differentiate(agent, rows, job.steps_done);
             if (!adam_step(agent, ++job.adam_steps, learning_rates[update]) || !refold(agent)) return;
         }
-#pragma unroll
-        for (int measure = 0; measure < MEASURES; measure++) {
-            const float sum = block_sum(measures[measure]);
+        LOOP(measure, MEASURES) {
+            const float sum = block_sum(own(agent, measure));
             if (THREAD == 0) history[update * MEASURES + measure] = measure < EPISODE_RETURN ? sum / minibatches : sum;
         }
         job.steps_done += agent.arrays.orders.columns;
