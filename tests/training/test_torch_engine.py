@@ -251,6 +251,6 @@ def test_the_cuda_graph_gives_the_cpus_weights(shape):
 @needs_cuda
 def test_training_on_cuda_goes_on_exactly():
     config = si.agent_config(4, 8)
-    halves = si.train_agent(si.train_agent(config, 2048, device="cuda"), 4096, device="cuda")
-    whole = si.train_agent(config, 4096, device="cuda")
+    halves = si.train_agent(si.train_agent(config, 2048, device="cuda", engine="torch"), 4096, device="cuda")
+    whole = si.train_agent(config, 4096, device="cuda", engine="torch")
     assert_same_weights([halves.network.weights()], [whole.network.weights()], atol=1e-6)

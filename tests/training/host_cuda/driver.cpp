@@ -14,7 +14,8 @@ static int static_bytes(int* value, int, void*) { return *value = 912, 0; }
 static int set(void*, int which, int value) { return printf("attribute %d is %d\n", which, value), 0; }
 static int launch(void*, int blocks, int, int, int threads, int, int, int shared, void* stream, void** given, void**) {
     const int second = (*(int**)given[1])[0], updates = *(int*)given[5];
-    return printf("launch %d %d %d %ld %d %d\n", blocks, threads, shared, (long)stream, second, updates), fflush(stdout);
+    printf("launch %d %d %d %ld %d %d\n", blocks, threads, shared, (long)stream, second, updates);
+    return fflush(stdout);
 }
 
 extern "C" int cuGetProcAddress_v2(const char* name, void** found, int, unsigned long, void*) {
