@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import torch
+
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.sorter import Sorter, sorter_architecture
 from sortinterp.tasks.sequence import SequenceTask
@@ -33,3 +35,12 @@ def random_on(task, seed=0, **shape):
     """A sorter on any task, with random weights. `shape` is that of `sorter_config`."""
     architecture = sorter_architecture(task=task, **{"n_layers": 2, "n_heads": 2, "d_model": 16} | shape)
     return Sorter(random_network(architecture, seed), Adapter.for_sorter(task, architecture))
+
+
+@torch.no_grad()
+def generated(model, prompts, count):
+    """The tokens that a plain greedy loop adds to `prompts`."""
+    tokens = torch.tensor(prompts)
+    for _ in range(count):
+        tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(dim=-1)], dim=1)
+    return tokens[:, -count:].numpy()

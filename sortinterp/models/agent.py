@@ -19,6 +19,7 @@ from sortinterp.models.folding import fold, folding_obstacle, softmax
 from sortinterp.models.network import Network
 from sortinterp.models.policies import Policy, checked_policy
 from sortinterp.models.protocol import AdaptedModel, adapted, stored_network
+from sortinterp.models.sorter import Sorter, recorded_task
 from sortinterp.models.storage import ModelFile
 from sortinterp.models.trained import TrainedModel, Training
 from sortinterp.models.transformer_lens import is_hooked_transformer
@@ -302,7 +303,7 @@ def with_task(model: Any) -> AdaptedModel:
     """`model`, for whatever scores it against a task. A bare `HookedTransformer` is read as `bare_kind` says."""
     if is_hooked_transformer(model) and bare_kind(model) == "agent":
         return Agent.from_model(model)
-    return adapted(model)
+    return Sorter.from_model(model) if is_hooked_transformer(model) and recorded_task(model.cfg) else adapted(model)
 
 
 def as_agent(model: Any) -> Agent:
@@ -315,6 +316,8 @@ def as_agent(model: Any) -> Agent:
 def _default_task(model: Any) -> AgentTask:
     if declared := task_of(model.cfg):
         return declared
+    if sequence_task := recorded_task(model.cfg):
+        raise TypeError(f"this needs an agent, which chooses swaps, but the model was made for {sequence_task}.")
     if not has_agent_shape(model):
         config = model.cfg
         raise ValueError(

@@ -8,6 +8,7 @@ import numpy as np
 
 from sortinterp import checks
 from sortinterp.models.configs import task_of
+from sortinterp.models.sorter import recorded_task
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer
@@ -29,10 +30,13 @@ def has_agent_shape(module: HookedTransformer) -> bool:
 def bare_kind(module: HookedTransformer) -> Literal["agent", "sorter"]:
     """Whether the model is read as an agent of adjacent swaps, or as sorting `n_ctx` items in one pass.
 
-    A model that can be neither is refused. One that could also be something else draws a warning.
+    A config that records its task settles it. Otherwise a model that can be neither is refused, and one that could also
+    be something else draws a warning.
     """
     if task_of(module.cfg):
         return "agent"
+    if recorded_task(module.cfg):
+        return "sorter"
     config, is_causal = module.cfg, module.cfg.attention_dir == "causal"
     shape = f"d_vocab={config.d_vocab}, d_vocab_out={config.d_vocab_out}, n_ctx={config.n_ctx}, {config.attention_dir}"
     if has_agent_shape(module) and not (is_causal and _generates_a_sort(module)):

@@ -278,7 +278,7 @@ class Sorter(TrainedModel):
         """
         adapter = Adapter.for_sorter(self.task.for_target(name), self.network.architecture)
         sorter = Sorter(self.network, adapter, dataclasses.replace(self.training, state={}))
-        sorter.snapshots = {step: snapshot.for_target(name) for step, snapshot in self.snapshots.items()}
+        sorter.snapshots = {step: Sorter(each.network, adapter, each.training) for step, each in self.snapshots.items()}
         return sorter
 
     def __call__(self, sequence: Any, target: str | None = None) -> list[Any]:
@@ -294,20 +294,25 @@ class Sorter(TrainedModel):
     def predict(self, inputs: Indices, expected: Indices | None = None) -> Indices:
         """`greedy_answers` for places in the vocabulary. The `expected` answers only make generation quicker."""
         self.adapter.warn_of_several_targets()
+        can_draft = expected is not None and self.task.autoregressive and self.network.alteration() is None
+        return greedy_answers(self.adapter, self._likeliest, inputs, expected if can_draft else None)
+
+    def predict_forced(self, inputs: Indices) -> Indices:
+        """As `predict`, but in one pass, in which an autoregressive sorter reads the right answer as it goes."""
+        places = self._likeliest(self.adapter.tokens(inputs)) - self.adapter.columns[0]
+        return np.where((places >= 0) & (places < self.task.vocab), places, -1)
+
+    def _likeliest(self, tokens: Tokens) -> Indices:
+        """The index of the greatest logit at each output position, among all logits and not only the values'."""
         shape = self.network.architecture
         logits = tuple(range(shape.d_vocab_out))
         every_logit = Sorter(self.network, dataclasses.replace(self.adapter, columns=logits, output_values=logits))
-
-        def choose(tokens: Tokens) -> Indices:
-            tokens, choices = np.minimum(tokens, shape.d_vocab - 1), []  # it may output a token that it cannot read
-            for rows in chunks(len(tokens), tokens.shape[1] * shape.d_vocab_out):
-                if np.isnan(scores := every_logit.output_logits(tokens[rows])).any():
-                    raise ValueError("the model's output holds NaN. Check its hooks, and the size of its weights.")
-                choices.append(scores.argmax(axis=-1))
-            return np.concatenate(choices)
-
-        can_draft = expected is not None and self.task.autoregressive and self.network.alteration() is None
-        return greedy_answers(self.adapter, choose, inputs, expected if can_draft else None)
+        tokens, choices = np.minimum(tokens, shape.d_vocab - 1), []  # it may output a token that it cannot read
+        for rows in chunks(len(tokens), tokens.shape[1] * shape.d_vocab_out):
+            if np.isnan(scores := every_logit.output_logits(tokens[rows])).any():
+                raise ValueError("the model's output holds NaN. Check its hooks, and the size of its weights.")
+            choices.append(scores.argmax(axis=-1))
+        return np.concatenate(choices)
 
     def logits(self, sequence: Any) -> Float[np.ndarray, "*batch position value"]:
         """The logit of each value at each position. An autoregressive sorter reads the right answer as it goes."""
@@ -319,7 +324,7 @@ class Sorter(TrainedModel):
         from sortinterp.models.stacked import is_lean, lean_forward
 
         architecture = self.network.architecture
-        if self.network.is_built or not is_lean(architecture):
+        if self.network.is_built or not is_lean(architecture, layer_norm=not self.task.is_plain):
             return super().output_logits(tokens)
         # Nobody has seen the HookedTransformer yet, so it holds no edit or hook and need not be imported.
         weights = self.network.weights()
@@ -374,8 +379,9 @@ class Sorter(TrainedModel):
 
     def restore_task(self, task: Any) -> None:
         if checked_task(task).to_json() != self.task.to_json():
+            given = "a function of that name with other answers" if repr(task) == repr(self.task) else task
             raise ValueError(
-                f"this sorter's task is {self.task}, but task= gives {task}. Pass the one that it was trained on. To "
+                f"this sorter's task is {self.task}, but task= gives {given}. Pass the one that it was trained on. To "
                 "put it on another, use sortinterp.Sorter.from_model(sorter, task=...)."
             )
         for model in [*self.snapshots.values(), self]:

@@ -19,7 +19,7 @@ from sortinterp.models.sorter import Sorter
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import head_labels, input_chunks, probed, run, untrained
 from sortinterp.probes.patching.sites import sites_of
-from sortinterp.probes.sorter_scores import evaluate_sorter
+from sortinterp.probes.sorter_scores import evaluate_sorter, on_one_target
 from sortinterp.probes.tables import check_size, share_text
 from sortinterp.rasp.compiled import CompiledModel, compiled_behind
 from sortinterp.tasks.inputs import as_batch
@@ -280,7 +280,7 @@ def on_one_task(a: Any, b: Any) -> tuple[AdaptedModel, AdaptedModel]:
     if not isinstance(a, Agent) and not isinstance(b, Agent):
         a, b = with_task(a), with_task(b)
     if (agent := next((model for model in (a, b) if isinstance(model, Agent)), None)) is None:
-        return probed(_on_one_target(a)), probed(_on_one_target(b))
+        return probed(on_one_target(a)), probed(on_one_target(b))
     first, second = _as_agent(a, agent.length), _as_agent(b, agent.length)
     if first.length != second.length:
         raise ValueError(f"{_ONE_TASK}, but one agent sorts {first.length} items and the other {second.length}.")
@@ -288,11 +288,6 @@ def on_one_task(a: Any, b: Any) -> tuple[AdaptedModel, AdaptedModel]:
     if not (np.array_equal(first.task.table, second.task.table) if are_swap_tasks else first.task == second.task):
         raise ValueError(f"{_ONE_TASK}, but their actions differ: {first.task.describe()}; {second.task.describe()}.")
     return probed(first), probed(second)
-
-
-def _on_one_target(model: AdaptedModel) -> AdaptedModel:
-    model.adapter.warn_of_several_targets()
-    return model.for_target(next(iter(model.task.targets))) if isinstance(model, Sorter) else model
 
 
 def _as_agent(model: Any, length: int) -> Agent:

@@ -1,48 +1,55 @@
-"""What each head of an agent is needed for: its choices without that head, and with that head alone."""
+"""What each head of a model is needed for: the model's accuracy without that head, and with that head alone."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from sortinterp import checks
-from sortinterp.models.agent import Agent
+from sortinterp.models.agent import Agent, with_task
 from sortinterp.models.folding import Folded, fold, folding_obstacle
+from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.agents.trajectories import is_correct
-from sortinterp.probes.hooks import checked_logits, head_labels, hooked, input_chunks, probed_agent, read_folded, run
-from sortinterp.probes.inputs import input_tokens, unsorted_starts
+from sortinterp.probes.hooks import checked_logits, head_labels, hooked, input_chunks, probed, read_folded, run
+from sortinterp.probes.inputs import SEQUENCE_SAMPLES, input_tokens, unsorted_starts
+from sortinterp.probes.sorter_scores import SorterScorer, on_one_target
 from sortinterp.probes.tables import tidy
+from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.swap import SwapTask
 
 if TYPE_CHECKING:
     import pandas as pd
     import torch
 
+Result = TypeVar("Result")
 Ranks = Int[np.ndarray, "batch length"]
 Removed = Bool[np.ndarray, "case head"]
 Choices = Int[np.ndarray, "case batch"]
 
 
-def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False) -> pd.DataFrame:
-    """Remove each head of an agent in turn, and then all the others, and see which swaps it chooses.
+def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False, by_position: bool = False) -> pd.DataFrame:
+    """Remove each head of an agent or a sorter in turn, and then all the others, and see what it still gets right.
 
     A head is removed by putting its mean output in its place, at each position. The mean is over `inputs`, or over the
     standard inputs if those are a single sequence. Heads that are copies of one another each do well alone. Heads that
-    specialise are each needed, and for different swaps.
+    specialise are each needed, and for different swaps or positions.
 
     Args:
-        agent: An agent, or a `HookedTransformer` of the shape of one.
-        inputs: As in `evaluate`.
-        by_swap: Whether to split the inputs by the `swap` that the whole agent chooses.
+        agent: Any model that `evaluate` takes. A sorter that generates reads the right answer as it goes. That leaves
+            its share of whole answers as it is, and keeps one position's error from spreading to the next.
+        inputs: As in `evaluate`; but for a sorter, the default is at most 1,024 inputs of the full length.
+        by_swap: For an agent, whether to split the inputs by the `swap` that the whole agent chooses.
+        by_position: For a sorter, whether to score each `position` of the answer, from 0, and not whole answers.
 
     Returns:
-        A row for each `layer` and `head`, and with `by_swap` each `swap`: the number of `inputs`; the whole agent's
-        `accuracy`; `accuracy_without` the head; `accuracy_alone`, with all other heads removed; their null
+        A row for each `layer` and `head`, and each `swap` or `position` if asked for: the number of `inputs`; the whole
+        model's `accuracy`; `accuracy_without` the head; `accuracy_alone`, with all other heads removed; their null
         `accuracy_no_heads`; and `changed`, the share of choices that change without the head. Shares of no inputs are
-        NaN.
+        NaN. Beside a sorter's whole answers are the same four for single positions, from `token_accuracy` on.
 
     Example:
         >>> heads = si.ablate_heads(si.reference_agent(length=6))
@@ -50,35 +57,66 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False) -> pd
            head  accuracy_without  accuracy_alone
         0     0               0.5             1.0
     """
-    subject, by_swap = probed_agent(agent), checks.flag("by_swap", by_swap)
-    labels, task = np.array(head_labels(subject)), subject.task
-    starts = unsorted_starts(subject, inputs) if isinstance(task, SwapTask) else None
-    ranks = input_tokens(subject, inputs) if starts is None else starts.observations
-    reference = ranks if (ranks != ranks[0]).any() else subject.adapter.items(input_tokens(subject))
+    subject = probed(with_task(agent))
+    by_swap, by_position = checks.flag("by_swap", by_swap), checks.flag("by_position", by_position)
+    if by_position if isinstance(subject, Agent) else by_swap:
+        raise ValueError("by_swap is for an agent, and by_position for a model that outputs a sequence. Use the other.")
+    labels = np.array(head_labels(subject))
     one = np.eye(len(labels), dtype=bool)
     removed = np.vstack([np.zeros(len(labels), bool), np.ones(len(labels), bool), one, ~one])
-    choices = _choices(subject, ranks, reference, removed)
+    if isinstance(subject, Agent):
+        columns = _agent_columns(subject, inputs, removed, by_swap)
+    else:
+        columns = _sorter_columns(on_one_target(subject), inputs, removed, by_position)
+    count = len(columns["accuracy"])
+    split = {"swap" if by_swap else "position": np.arange(count)} if by_swap or by_position else {}
+    axes = [{"layer": labels[:, 0], "head": labels[:, 1]}, split]
+    return tidy(axes, **{name: np.broadcast_to(values, (len(labels), count)) for name, values in columns.items()})
 
-    groups, count = (choices[0], subject.task.n_actions) if by_swap else (np.zeros_like(choices[0]), 1)
+
+def _by_case(name: str, shares: Float[np.ndarray, "case group"]) -> dict[str, Any]:
+    """A score's four columns. The cases are the whole model, no heads, each head removed, and each head alone."""
+    without, alone = np.split(shares[2:], 2)
+    return {name: shares[0], f"{name}_without": without, f"{name}_alone": alone, f"{name}_no_heads": shares[1]}
+
+
+def _sorter_columns(model: AdaptedModel, inputs: Any, removed: Removed, by_position: bool) -> dict[str, Any]:
+    scorer = SorterScorer(model)
+    values = scorer.longest(SEQUENCE_SAMPLES) if inputs is None else as_batch(inputs).values
+    tokens = model.adapter.encode(values)
+    averaged = tokens if (values != values[0]).any() else input_tokens(model, length=values.shape[1])
+    cases, places = np.unique(removed, axis=0, return_inverse=True)
+    results = _with_heads_removed(model, averaged, cases, partial(scorer.scored, values, forced=True))
+    whole, _, *others = results = [results[place] for place in places.ravel()]
+    right = np.array([each.is_right for each in results])
+    changed = np.array([each.outputs != whole.outputs for each in others[: removed.shape[1]]])
+    if by_position:
+        return {"inputs": len(values), **_by_case("accuracy", right.mean(axis=1)), "changed": changed.mean(axis=1)}
+    return {
+        "inputs": len(values),
+        **_by_case("accuracy", right.all(axis=2).mean(axis=1)[:, None]),
+        "changed": changed.any(axis=2).mean(axis=1)[:, None],
+        **_by_case("token_accuracy", right.mean(axis=(1, 2))[:, None]),
+    }
+
+
+def _agent_columns(agent: Agent, inputs: Any, removed: Removed, by_swap: bool) -> dict[str, Any]:
+    starts = unsorted_starts(agent, inputs) if isinstance(agent.task, SwapTask) else None
+    ranks = input_tokens(agent, inputs) if starts is None else starts.observations
+    reference = ranks if (ranks != ranks[0]).any() else agent.adapter.items(input_tokens(agent))
+    choices = _choices(agent, ranks, reference, removed)
+    groups, count = (choices[0], agent.task.n_actions) if by_swap else (np.zeros_like(choices[0]), 1)
     sizes = np.bincount(groups, minlength=count)
 
     def shares(flags: Bool[np.ndarray, " batch"]) -> Float[np.ndarray, " group"]:
         return np.bincount(groups, flags, count) / np.where(sizes, sizes, np.nan)
 
-    whole, no_heads, *others = (
-        shares(np.full(len(ranks), np.nan) if starts is None else is_correct(task, starts.ranks, actions))
+    accuracies = [
+        shares(np.full(len(ranks), np.nan) if starts is None else is_correct(agent.task, starts.ranks, actions))
         for actions in choices
-    )
-    columns: dict[str, Any] = {
-        "inputs": sizes,
-        "accuracy": whole,
-        "accuracy_without": others[: len(labels)],
-        "accuracy_alone": others[len(labels) :],
-        "accuracy_no_heads": no_heads,
-        "changed": [shares(actions != choices[0]) for actions in choices[2 : 2 + len(labels)]],
-    }
-    axes = [{"layer": labels[:, 0], "head": labels[:, 1]}, {"swap": np.arange(count)} if by_swap else {}]
-    return tidy(axes, **{name: np.broadcast_to(values, (len(labels), count)) for name, values in columns.items()})
+    ]
+    changed = [shares(actions != choices[0]) for actions in choices[2 : 2 + removed.shape[1]]]
+    return {"inputs": sizes, **_by_case("accuracy", np.array(accuracies)), "changed": changed}
 
 
 def _choices(agent: Agent, ranks: Ranks, reference: Ranks, removed: Removed) -> Choices:
@@ -103,20 +141,31 @@ def _folded_choices(folded: Folded, ranks: Ranks, reference: Ranks, removed: Rem
 
 
 def _hooked_choices(agent: Agent, ranks: Ranks, reference: Ranks, removed: Removed) -> Choices:
-    names = [f"blocks.{layer}.attn.hook_z" for layer in range(agent.network.architecture.n_layers)]
-    tokens, averaged = agent.adapter.tokens(ranks), agent.adapter.tokens(reference)
+    tokens = agent.adapter.tokens(ranks)
+
+    def choose() -> Int[np.ndarray, " batch"]:
+        return checked_logits(agent.output_logits(tokens)[:, 0]).argmax(axis=1)
+
+    return np.array(_with_heads_removed(agent, agent.adapter.tokens(reference), removed, choose))
+
+
+def _with_heads_removed(
+    model: AdaptedModel, averaged: Int[np.ndarray, "batch position"], removed: Removed, measure: Callable[[], Result]
+) -> list[Result]:
+    """What `measure` gives in each case, where `removed` marks the heads that give their mean over `averaged`."""
+    names = [f"blocks.{layer}.attn.hook_z" for layer in range(model.network.architecture.n_layers)]
     means: dict[str, Any] = dict.fromkeys(names, 0)
-    for rows in input_chunks(agent, averaged):
-        for name, z in run(agent, averaged[rows], names)[1].items():
+    for rows in input_chunks(model, averaged):
+        for name, z in run(model, averaged[rows], names)[1].items():
             means[name] += z.sum(dim=0) / len(averaged)
 
-    choices = []
+    results = []
     for case in removed:
         by_layer = zip(names, np.split(case, len(names)), strict=True)
         edits = {name: partial(_with_means, mean=means[name], heads=np.flatnonzero(mask)) for name, mask in by_layer}
-        with hooked(agent, edits):
-            choices.append(checked_logits(agent.output_logits(tokens)[:, 0]).argmax(axis=1))
-    return np.array(choices)
+        with hooked(model, edits):
+            results.append(measure())
+    return results
 
 
 def _with_means(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Bool, Shaped
 
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 from sortinterp.models.sorter import Sorter, checked_task
@@ -112,10 +112,11 @@ class SorterScores:
 
 
 class _Scored(NamedTuple):
-    """A batch of one length: the model's outputs, each input's benchmarks, and which inputs have no repeats."""
+    """A batch of one length: the outputs, which are right, each input's benchmarks, and which have no repeats."""
 
     inputs: Values
     outputs: Values
+    is_right: Bool[np.ndarray, "batch length"]
     results: dict[str, np.ndarray]
     is_unique: np.ndarray
 
@@ -141,6 +142,10 @@ class SorterScorer:
         ranked = in_order({*adapter.vocab, *(adapter.output_values or ())}) if task is None else task.vocabulary
         self._ranks = {value: rank for rank, value in enumerate(ranked)}
 
+    def longest(self, count: int) -> Values:
+        """All inputs of the full length, or `count` seeded ones if there are more."""
+        return self._values[self.spaces[-1].at_most(count, _SEED)]
+
     def batches(self, given: Any, *, unique: bool = False) -> list[Values]:
         """The inputs `given`, or else the standard ones, in a batch for each length."""
         if given is not None:
@@ -154,20 +159,22 @@ class SorterScorer:
     def _ranks_of(self, values: Values) -> Indices:
         return np.array([self._ranks.get(value, -1) for value in values.ravel().tolist()]).reshape(values.shape)
 
-    def scored(self, inputs: Values) -> _Scored:
+    def scored(self, inputs: Values, *, forced: bool = False) -> _Scored:
+        """The results for one batch. With `forced`, a model that generates reads the right answer as it goes."""
         model, task = self.model, self.task
         indices, ranks = model.adapter.indices(inputs), self._ranks_of(inputs)
         answers = np.sort(ranks) if task is None else task.answers(ranks)
         if isinstance(model, Sorter):
-            choices = model.predict(indices, answers)
+            choices = model.predict_forced(indices) if forced else model.predict(indices, answers)
         else:
             tokens = model.adapter.tokens(indices)
             parts = chunks(len(tokens), tokens.shape[1] * len(model.adapter.columns))
             choices = np.vstack([checked_logits(model.output_logits(tokens[rows])).argmax(axis=-1) for rows in parts])
         outputs = np.fromiter([*(model.adapter.output_values or ()), None], object)[choices]
-        results = benchmarks(ranks, self._ranks_of(outputs), None if task is None or task.sorts else answers)
+        output_ranks = self._ranks_of(outputs)
+        results = benchmarks(ranks, output_ranks, None if task is None or task.sorts else answers)
         results["token_accuracy_null"] = np.full(len(inputs), constant_accuracy(answers))
-        return _Scored(inputs, outputs, results, np.asarray(np.diff(np.sort(ranks)).all(axis=1)))
+        return _Scored(inputs, outputs, output_ranks == answers, results, np.diff(np.sort(ranks)).all(axis=1))
 
     def scores(self, given: Any) -> SorterScores:
         exhaustive = given is None and sum(space.size for space in self.spaces) <= SAMPLES
@@ -209,6 +216,12 @@ def _scorers(model: Any, task: SequenceTask | None) -> Iterator[tuple[str, Sorte
         yield "sort", SorterScorer(adapted(model))
 
 
+def on_one_target(model: AdaptedModel) -> AdaptedModel:
+    """`model`; of a sorter with several targets the first, with a warning."""
+    model.adapter.warn_of_several_targets()
+    return model.for_target(next(iter(model.task.targets))) if isinstance(model, Sorter) else model
+
+
 def evaluate_sorter(model: Any, inputs: Any = None, task: SequenceTask | None = None) -> SorterScores:
     """The benchmarks on `inputs`; without any, on 10,000 seeded inputs, or on all where there are no more."""
     inputs = None if inputs is None else as_batch(inputs).values
@@ -232,7 +245,7 @@ def evaluate_sorter_inputs(model: Any, inputs: Any = None, task: SequenceTask | 
     inputs, tables = None if inputs is None else as_batch(inputs).values, {}
     for name, scorer in _scorers(model, task):
         parts = []
-        for values, outputs, results, _ in map(scorer.scored, scorer.batches(inputs)):
+        for values, outputs, _, results, _ in map(scorer.scored, scorer.batches(inputs)):
             del results["token_accuracy_null"]
             columns = {"sequence": as_tuples(values), "output": as_tuples(outputs)}
             parts.append(pd.DataFrame(columns | {"correct": results.pop("sequence_accuracy")} | results))

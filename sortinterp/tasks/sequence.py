@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
 import numbers
@@ -22,7 +23,9 @@ BENCHMARKS = ("token_accuracy", "sequence_accuracy", "all_ascending", "contains_
 HELD_OUT_COUNT = 1000
 MAX_VOCAB = 4096
 MAX_TOKEN = 2**20
+MAX_DRAWS = 10**7
 _HELD_OUT_KEY = 0x5027  # any fixed number: every run is measured on the same inputs
+_FINGERPRINT_INPUTS = 64
 _NAMED_TARGETS: dict[str, Any] = {"sort": np.sort, "reverse": np.fliplr}
 
 Indices = Int[np.ndarray, "batch length"]
@@ -65,9 +68,13 @@ class InputSpace(NamedTuple):
 
 @dataclass(frozen=True)
 class MissingTarget:
-    """Stands in for a user's function in a task that was read from a file, which holds only its name."""
+    """Stands in for a user's function in a task that was read from a file, which holds only its name.
+
+    `fingerprint` is a hash of its answers on fixed inputs. It tells two functions of one name apart, such as lambdas.
+    """
 
     name: str
+    fingerprint: str
 
     def __call__(self, sequence: Any) -> NoReturn:
         raise ValueError(
@@ -141,11 +148,18 @@ class SequenceTask:
             raise ValueError("a separator goes before a generated answer. Pass autoregressive=True, or leave it out.")
         if self.autoregressive and self.min_length and self.separator is None:
             raise ValueError("with mixed lengths, only a separator shows where the items end. Pass separator=True.")
-        generator = np.random.default_rng(0)
-        for name, target in self.targets.items():  # a faulty target fails here, and not deep in a run
-            if callable(target) and not isinstance(target, MissingTarget):
-                for length in {self.lengths[0], self.length}:
-                    self.answers(self.sample(generator, 8, length), name)
+        # Taken at once, so that a faulty target fails here, and not deep in a run.
+        fields["_fingerprints"] = {name: self._fingerprint(name) for name in self.targets}
+
+    def _fingerprint(self, name: str) -> str | None:
+        """A hash of a function's answers on fixed inputs of the least and the full length; None for a named target."""
+        if isinstance(target := self.targets[name], str | MissingTarget):
+            return getattr(target, "fingerprint", None)
+        draws, answers = np.random.RandomState(0), []  # unlike a Generator's, its stream is the same in every NumPy
+        for length in sorted({self.lengths[0], self.length}):
+            inputs = np.array([draws.choice(self.vocab, length, not self.unique) for _ in range(_FINGERPRINT_INPUTS)])
+            answers += self.answers(inputs, name).tolist()
+        return hashlib.sha256(repr(answers).encode()).hexdigest()[:16]
 
     def _assign_tokens(self) -> None:
         """Check the special tokens' ids, and give the next free ones to those that are just True."""
@@ -241,6 +255,7 @@ class SequenceTask:
     def tokens(self, inputs: Any, target: str | None = None) -> Int[np.ndarray, "batch position"]:
         """The token ids of a batch from `sample`, as a training loop needs them: any generated answer is included."""
         items = self._checked(inputs)
+        checks.whole("the number of items", items.shape[1], self.lengths[0], self.length)
         return self.joined(items, self.answers(items, target), target)
 
     def joined(self, inputs: Indices, answers: Indices, target: str | None = None) -> Int[np.ndarray, "batch position"]:
@@ -300,9 +315,9 @@ class SequenceTask:
         """The number of different inputs of the full length."""
         return self.inputs().size
 
-    def sample(self, generator: np.random.Generator, count: int, length: int | None = None) -> Indices:
-        """Independent uniform inputs from 0..vocab-1, of `length` items or else of the full length."""
-        return self.inputs(length).sample(generator, count)
+    def sample(self, generator: np.random.Generator | int, count: int, length: int | None = None) -> Indices:
+        """Uniform inputs from 0..vocab-1, of `length` items or else of the full length. `generator` may be a seed."""
+        return self.inputs(length).sample(np.random.default_rng(generator), checks.whole("count", count, 0, MAX_DRAWS))
 
     def every_input(self) -> Indices:
         """All inputs of the full length, in lexicographic order."""
@@ -325,9 +340,10 @@ class SequenceTask:
         return frozenset(sequence.tobytes() for inputs in spared for sequence in inputs)
 
     def to_json(self) -> dict[str, Any]:
-        """The task as JSON values. Of a function, only the name is kept."""
+        """The task as JSON values. Of a function, only the name and a hash of some answers are kept."""
+        hashes = vars(self)["_fingerprints"]
         stored = [
-            [name, target if isinstance(target, str) else {"function": _name_of(target)}]
+            [name, target if isinstance(target, str) else {"function": _name_of(target), "fingerprint": hashes[name]}]
             for name, target in self.targets.items()
         ]
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -337,7 +353,7 @@ class SequenceTask:
     def from_json(cls, fields: Mapping[str, Any]) -> SequenceTask:
         """The inverse of `to_json`, with a `MissingTarget` for each function."""
         targets = {
-            name: target if isinstance(target, str) else MissingTarget(target["function"])
+            name: target if isinstance(target, str) else MissingTarget(target["function"], target["fingerprint"])
             for name, target in fields["target"]
         }
         return cls(**{**fields, "target": targets if fields["target_tokens"] else next(iter(targets.values()))})

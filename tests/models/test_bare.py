@@ -59,3 +59,14 @@ def test_a_model_of_agent_config_is_read_on_its_own_task_without_a_warning():
         with warnings.catch_warnings(action="error"):
             assert si.Agent.from_model(model).task == task
             assert si.explain(model).model.task == task
+
+
+@pytest.mark.filterwarnings("ignore::sortinterp.models.sorter.AtChanceWarning")
+@pytest.mark.parametrize("fields", [{"target": "reverse"}, {"bos": True}, {"autoregressive": True}])
+def test_a_model_of_sorter_config_is_read_on_its_own_task(fields):
+    task = si.SequenceTask(length=3, vocab=3, **fields)  # with BOS, its shape is an agent's
+    with torch.random.fork_rng():
+        model = HookedTransformer(si.sorter_config(task=task, n_layers=1, d_model=8))
+    assert si.evaluate(model) == si.evaluate(si.Sorter.from_model(model, task=task))
+    with pytest.raises(TypeError, match="was made for SequenceTask"):
+        si.certify(model)

@@ -1,6 +1,11 @@
 """Models come in as TransformerLens's bridges, and go out to TransformerLens 4."""
 
 import functools
+import subprocess
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +15,9 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import sortinterp as si
+from sortinterp.probes.inputs import input_tokens
+from tests.helpers import random_agent
+from tests.sorter_helpers import random_on
 
 TASK = si.SequenceTask("sort", 3, 5, autoregressive=True, bos=0, separator=1, first_token=2)
 TOKENS = torch.tensor(TASK.tokens(TASK.every_input()))
@@ -111,3 +119,45 @@ def test_a_bridge_whose_copy_would_differ_is_refused():
             si.Sorter.from_model(model, task=TASK)
     with pytest.raises(TypeError, match=r"Sorter\.from_model"):
         si.capture(hooked)
+
+
+CHECK_LOGITS = """
+import importlib.metadata
+import numpy as np
+import torch
+
+assert importlib.metadata.version("transformer-lens").startswith("4.")
+expected = np.load("expected.npz")
+np.testing.assert_allclose(bridge(torch.tensor(expected["tokens"])).detach(), expected["logits"], rtol=1e-4, atol=1e-4)
+"""
+
+
+def python_with_transformer_lens_4(folder):
+    """The interpreter of a new environment. It borrows whatever fits from this one, torch above all."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    install = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile"]
+    subprocess.run([*install, "transformer-lens==4.5.0", f"torch=={metadata.version('torch')}"], check=True)
+    return install[0]
+
+
+@pytest.mark.slow
+def test_the_documented_recipe_opens_our_models_in_transformer_lens_4(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "your-own-model.md").read_text()
+    recipe = page.partition("## Opening a model in TransformerLens 4")[2].split("```")[1].removeprefix("python")
+    models = [
+        si.load("agent-wide"),
+        random_agent(n_layers=2, n_heads=3, d_head=1),
+        si.load("sorter-plain"),
+        random_on(TASK, attn_only=True, normalization_type="LN"),
+        si.rasp.compile(si.rasp.sort(), range(4), 4),
+    ]
+    script = "import os\n"
+    for number, model in enumerate(models):
+        (folder := tmp_path / str(number)).mkdir()
+        model.save(folder / "mine.safetensors")
+        tokens = input_tokens(model)[:200]
+        np.savez(folder / "expected.npz", tokens=tokens, logits=model.model(torch.tensor(tokens)).detach().numpy())
+        script += f"os.chdir({str(folder)!r})\n{recipe}{CHECK_LOGITS}"
+    subprocess.run([python_with_transformer_lens_4(tmp_path / "environment"), "-c", script], check=True, cwd=tmp_path)

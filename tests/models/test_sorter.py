@@ -18,7 +18,7 @@ from sortinterp.models.network import Network
 from sortinterp.models.sorter import AtChanceWarning
 from sortinterp.models.trained import Training
 from sortinterp.tasks.sequence import BENCHMARKS
-from tests.sorter_helpers import random_on, random_sorter, trained_sorter
+from tests.sorter_helpers import generated, random_on, random_sorter, trained_sorter
 
 
 def shape(config):
@@ -113,15 +113,6 @@ def test_sorters_and_their_sweeps_are_planned_without_torch():
 
 GENERATING = si.SequenceTask("sort", 4, 5, autoregressive=True, separator=5)
 ignore_chance = pytest.mark.filterwarnings("ignore::sortinterp.models.sorter.AtChanceWarning")
-
-
-@torch.no_grad()
-def generated(model, prompts, count):
-    """The tokens that a plain greedy loop adds to `prompts`."""
-    tokens = torch.tensor(prompts)
-    for _ in range(count):
-        tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(dim=-1)], dim=1)
-    return tokens[:, -count:].numpy()
 
 
 @given(st.integers(0, 99), st.booleans(), st.booleans(), st.sampled_from([0, 2]), st.integers(1, 4))
@@ -237,6 +228,14 @@ def test_a_file_of_format_2_works_without_its_function_and_trains_on_with_it():
     whole = si.load(file, task=ROTATING)
     assert whole.task == whole.snapshots[10].task == ROTATING
     assert si.evaluate(si.train_sorter(whole, whole.training.steps + 2)).sequence_accuracy == 1
+
+
+def test_another_function_of_the_same_name_is_not_taken_for_the_saved_one(tmp_path):
+    forwards, again, backwards = (si.SequenceTask(lambda x, by=by: x[by:] + x[:by], 4, 5) for by in (1, 1, -1))
+    file = random_on(forwards).save(tmp_path / "sorter.safetensors")
+    assert si.load(file, task=again).task == again
+    with pytest.raises(ValueError, match="a function of that name with other answers"):
+        si.load(file, task=backwards)
 
 
 @pytest.mark.parametrize(("task", "version"), [(si.SequenceTask("sort", 4, 5, unique=True), 1), (GENERATING, 2)])

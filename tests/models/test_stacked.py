@@ -26,6 +26,7 @@ architectures = st.builds(
     d_vocab_out=st.integers(2, 4),
     d_mlp=st.sampled_from([None, 5]),
     attention_dir=st.sampled_from(["causal", "bidirectional"]),
+    normalization_type=st.sampled_from([None, "LN"]),
 )
 
 

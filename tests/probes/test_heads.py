@@ -12,6 +12,7 @@ from sortinterp.models.network import Network
 from sortinterp.papers.extensions.measures import division
 from tests.helpers import random_agent
 from tests.probes.zoo import agent_with_bos, hook_count, run_plainly, unfoldable
+from tests.sorter_helpers import random_on, trained_sorter
 
 
 def two_heads(first, second):
@@ -96,3 +97,47 @@ def test_the_view_draws_the_table(by_swap):
     np.testing.assert_allclose(changed.ravel(), table.changed)
     np.testing.assert_allclose(alone[:2].ravel(), table.accuracy_alone)
     np.testing.assert_allclose(alone[2:], table.query("head == 0")[["accuracy", "accuracy_no_heads"]].T)
+
+
+@pytest.mark.parametrize("fields", [{"target": "reverse"}, {"autoregressive": True, "separator": True}])
+def test_a_sorters_rows_equal_runs_with_transformer_lenss_own_hooks(fields):
+    task = si.SequenceTask(length=2, vocab=4, bos=0, first_token=1, **fields)
+    sorter, inputs = random_on(task, seed=1), task.every_input()
+    sorter.model.unembed.b_U.data[[0, -1]] -= 1  # so that some answers are right
+    tokens, answers = torch.tensor(task.tokens(inputs))[:, : task.n_positions], task.answers(inputs) + 1
+    cache, heads = sorter.model.run_with_cache(tokens)[1], [(layer, head) for layer in range(2) for head in range(2)]
+
+    def choices(removed):
+        def averaged(z, hook):
+            for head in (head for layer, head in removed if layer == hook.layer()):
+                z[:, :, head] = cache[hook.name][:, :, head].mean(dim=0)
+
+        with torch.no_grad(), sorter.model.hooks([(lambda name: name.endswith("hook_z"), averaged)]):
+            return sorter.model(tokens)[:, -2:].argmax(dim=-1).numpy()
+
+    whole, parts = (si.ablate_heads(sorter, by_position=each).set_index(["layer", "head"]) for each in (False, True))
+    assert whole.accuracy.iloc[0] == si.evaluate(sorter).sequence_accuracy
+    assert whole.token_accuracy_without.nunique() > 1
+    for head in heads:
+        cases = {"": [], "_without": [head], "_alone": set(heads) - {head}, "_no_heads": heads}
+        for suffix, removed in cases.items():
+            right = choices(removed) == answers
+            assert whole.loc[head, "accuracy" + suffix] == right.all(axis=1).mean()
+            assert whole.loc[head, "token_accuracy" + suffix] == right.mean()
+            assert parts.loc[head, "accuracy" + suffix].tolist() == right.mean(axis=0).tolist()
+        assert parts.loc[head, "changed"].tolist() == (choices([head]) != choices([])).mean(axis=0).tolist()
+    assert hook_count(sorter) == 0
+
+
+def test_a_compiled_sort_needs_every_head_but_its_unused_one():
+    table = si.ablate_heads(si.rasp.compile(si.rasp.sort(), "abcd", 3))
+    assert table.accuracy.eq(1).all()
+    assert table.changed.gt(0).tolist() == [True, True, True, False]
+
+
+def test_one_sequence_of_a_sorter_is_not_its_own_mean_and_the_wrong_split_is_refused():
+    sorter = trained_sorter()
+    assert si.ablate_heads(sorter, [4, 0, 0, 0])[["accuracy", "accuracy_no_heads"]].iloc[0].tolist() == [1, 0]
+    for model, split in [(sorter, "by_swap"), (si.reference_agent(3), "by_position")]:
+        with pytest.raises(ValueError, match="Use the other"):
+            si.ablate_heads(model, **{split: True})

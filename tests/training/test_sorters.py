@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import sortinterp as si
 from sortinterp.models.sorter import sorter_architecture
@@ -12,7 +13,7 @@ from sortinterp.tasks.sequence import BENCHMARKS
 from sortinterp.training.sorters.driver import step_generator
 from sortinterp.training.sorters.trainer import hoyer
 from tests.sizes import sized
-from tests.sorter_helpers import TINY, trained_sorter
+from tests.sorter_helpers import TINY, generated, trained_sorter
 
 
 def train(steps, start=TINY, **settings):
@@ -175,9 +176,11 @@ def test_the_plain_task_gives_the_weights_of_no_task():
     np.testing.assert_equal(declared.network.weights(), train(5, unique=True).network.weights())
 
 
-def test_autoregressive_training_equals_a_plain_loop():
+@pytest.mark.parametrize("norm", [None, "LN"])
+def test_autoregressive_training_equals_a_plain_loop(norm):
     task = si.SequenceTask("sort", 3, 4, autoregressive=True, bos=0, separator=1, first_token=2)
-    sorter = train(6, si.sorter_config(task=task, n_layers=1, d_model=8), snapshots=[0], max_grad_norm=None)
+    config = si.sorter_config(task=task, n_layers=1, d_model=8, normalization_type=norm)
+    sorter = train(6, config, snapshots=[0], max_grad_norm=None)
     model = sorter.snapshots[0].model
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
     for step in range(6):
@@ -212,6 +215,21 @@ def test_a_config_remembers_its_task_but_not_a_function():
     assert train(0, si.sorter_config(task=task)).task == task
     with pytest.raises(ValueError, match="Give the task again"):
         train(0, si.sorter_config(task=si.SequenceTask(sorted, 4, 5)))
+
+
+@pytest.mark.slow
+def test_a_model_of_the_arena_courses_shape_trains_and_scores_the_same_when_handed_in_bare():
+    task = si.SequenceTask(length=10, vocab=51, unique=True, autoregressive=True, separator=51)
+    shape = {"n_layers": 1, "n_heads": 2, "d_model": 96, "d_head": 48, "attn_only": True, "normalization_type": "LN"}
+    sorter = si.train_sorter(si.sorter_config(task=task, **shape), **sized({}, {"batch_size": 64}))
+    inputs = task.held_out()
+    scores = si.evaluate(sorter, inputs)
+    bare = HookedTransformer(HookedTransformerConfig(**shape, n_ctx=21, d_vocab=52, device="cpu"))
+    bare.load_state_dict(sorter.model.state_dict())
+    assert si.evaluate(si.Sorter.from_model(bare, task=task), inputs) == scores
+    right = generated(bare, [[*row, 51] for row in inputs.tolist()], 10) == np.sort(inputs)
+    assert (scores.sequence_accuracy, scores.token_accuracy) == pytest.approx((right.all(axis=1).mean(), right.mean()))
+    assert scores.sequence_accuracy >= 0.9
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def task_objective(model: Sorter | Agent, batch_size: int, seed: int) -> Objecti
     network, description = model.network, _loss_in_words(model)
     device = model.model.W_E.device if network.is_built else torch.device("cpu")
     weights = {name: torch.from_numpy(array).to(device) for name, array in sorted(network.weights().items())}
-    forward = forward_for(network)
+    forward = forward_for(network, layer_norm=isinstance(model, Sorter) and not model.task.is_plain)
     if network.is_built and len(untied := dict(model.model.named_parameters())) < len(weights):
         weights = {name: weights[name] for name in sorted(untied)}  # a tied weight is sampled once
         forward = functools.partial(module_forward, model.model)

@@ -155,7 +155,7 @@ def train_from(
     wanted = set(snapshots)
     for step in range(record.steps, steps + 1):
         is_new = step > record.steps or not history
-        if is_new and (settings.is_measured(step) or step in wanted or step == steps):
+        if is_new and (settings.is_measured(step, start.task) or step in wanted or step == steps):
             for name, value in _measured(trainer, step).items():
                 history.setdefault(name, []).append(value)
         if step in wanted:

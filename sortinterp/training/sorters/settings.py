@@ -78,9 +78,13 @@ class SorterSettings:
         check_batch_memory(within_size_limit(architecture), task.n_positions, self.batch_size, "batch_size")
         return task
 
-    def is_measured(self, step: int) -> bool:
-        """Whether the history gets a row at `step`. By default rows thin out, as learning slows."""
-        return step % (self.measure_every or (5 if step <= 300 else 25 if step <= 2000 else 100)) == 0
+    def is_measured(self, step: int, task: SequenceTask) -> bool:
+        """Whether the history gets a row at `step`. By default rows thin out, as learning slows.
+
+        A generated answer takes up to a pass for each item, so it is measured less often.
+        """
+        usual = 100 if task.autoregressive or step > 2000 else 25 if step > 300 else 5
+        return step % (self.measure_every or usual) == 0
 
 
 def check_batch_memory(architecture: Architecture, positions: int, inputs: int, setting: str) -> None:

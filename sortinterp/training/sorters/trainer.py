@@ -56,7 +56,7 @@ class Trainer:
         self.settings, self.architecture, self.device = settings, network.architecture, device
         assert adapter.task is not None
         self.adapter, self.task = adapter, adapter.task
-        self._forward = forward_for(network)
+        self._forward = forward_for(network, layer_norm=not self.task.is_plain)
         if network.is_built:
             network.module.to(device, print_details=False)  # for its masks
         weights = dict(sorted(network.weights().items()))
