@@ -1,6 +1,6 @@
-"""The cost of training the default sorter, and of one LLC estimate beside its bare forward and backward passes.
+"""The cost of training the default sorter and one of the ARENA course's shape, and of one LLC estimate.
 
-Run as `python benchmarks/sorters.py [training] [llc]`; both unless named.
+Run as `python benchmarks/sorters.py [training] [arena] [llc]`; all unless named.
 """
 
 import sys
@@ -33,6 +33,22 @@ def training() -> None:
     print(f"  i.i.d. sequences right: {scores.sequence_accuracy:.2%} (target: 95%)")
 
 
+def arena() -> None:
+    task = si.SequenceTask(length=10, vocab=51, unique=True, autoregressive=True, separator=51)
+    shape = {"n_layers": 1, "n_heads": 2, "d_model": 96, "d_head": 48, "attn_only": True, "normalization_type": "LN"}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    print("the ARENA course's shape, on one thread (target: 90% of whole sequences within 300 s)")
+    for seed in range(3):
+        started = time.perf_counter()
+        sorter = si.train_sorter(si.sorter_config(task=task, **shape), seed=seed, progress=False)
+        took = time.perf_counter() - started
+        print(
+            f"  seed {seed}: 300 steps with history in {took:.1f} s, {si.evaluate(sorter).sequence_accuracy:.2%} right"
+        )
+    torch.set_num_threads(threads)
+
+
 def llc() -> None:
     sorter, generator = si.load("sorter-plain"), np.random.default_rng(0)
     batches = [torch.tensor(sorter.task.sample(generator, BATCH_SIZE)) for _ in range(CHAINS * STEPS)]
@@ -61,7 +77,7 @@ def llc() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"training": training, "llc": llc}
+    parts = {"training": training, "arena": arena, "llc": llc}
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -103,7 +103,8 @@ def test_the_view_draws_the_table(by_swap):
 def test_a_sorters_rows_equal_runs_with_transformer_lenss_own_hooks(fields):
     task = si.SequenceTask(length=2, vocab=4, bos=0, first_token=1, **fields)
     sorter, inputs = random_on(task, seed=1), task.every_input()
-    sorter.model.unembed.b_U.data[[0, -1]] -= 1  # so that some answers are right
+    sorter.model.unembed.b_U.data[[0, task.separator or 0]] = -100  # so that some answers are right
+    sorter.model.W_U.data *= 5
     tokens, answers = torch.tensor(task.tokens(inputs))[:, : task.n_positions], task.answers(inputs) + 1
     cache, heads = sorter.model.run_with_cache(tokens)[1], [(layer, head) for layer in range(2) for head in range(2)]
 
