@@ -1,6 +1,7 @@
 from . import rasp as rasp
 from . import views as views
 from .explanations.explain import explain as explain
+from .explanations.hypotheses import test_hypothesis as test_hypothesis
 from .models.agent import Agent as Agent
 from .models.configs import agent_config as agent_config
 from .models.reference import reference_agent as reference_agent

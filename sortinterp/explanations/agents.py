@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from sortinterp.explanations import fitting, rules
-from sortinterp.explanations.explanation import Explanation, run_source
+from sortinterp.explanations.explanation import Explanation, percent, run_source
 from sortinterp.explanations.rules import VOTES, Description
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, softmax
@@ -65,10 +65,10 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
     failures = _failures(agent, held_out, actions[nearest])
 
     row, words = ladder.set_index("name").loc[nearest], descriptions[nearest].words
-    share = _percent(float(row.agreement))
+    share = percent(float(row.agreement))
     measured = (
         f"The description {nearest!r} ({row.numbers:,.0f} fitted numbers) makes the agent's move on {share} of "
-        f"{len(held_out.seen):,} held-out inputs; a random correct move would on {_percent(row.agreement_null)}."
+        f"{len(held_out.seen):,} held-out inputs; a random correct move would on {percent(row.agreement_null)}."
     )
     if fitting_names:
         headline, sentences = f"{words.capitalize()} ({share} agreement)", [f"{words.capitalize()}.", measured]
@@ -77,7 +77,7 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
         headline = f"No short description fits; the nearest is {nearest!r} ({share} agreement)"
         sentences = [f"No short description fits this agent: {cause}.", f"The nearest is that {words}.", measured]
     sentences += _where_it_fails(agent, held_out, failures)
-    sentences.append(f"The agent's own accuracy is {_percent(accuracy)}, and a random move's {_percent(null)}.")
+    sentences.append(f"The agent's own accuracy is {percent(accuracy)}, and a random move's {percent(null)}.")
     if exact and not fitting_names:
         sentences.append(f"Its votes are exact: {exact[0].words}.")
     if not named:
@@ -185,8 +185,3 @@ def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> lis
         _, which, rows = max(groups, key=lambda group: group[0])
         sentences.insert(1, f"They differ most on inputs that {which}: {rows.sum():,} of {len(rows):,}.")
     return sentences
-
-
-def _percent(share: float) -> str:
-    """A share rounded down, so that only a perfect one reads as 100%."""
-    return f"{math.floor(share * 100 + 1e-9)}%"

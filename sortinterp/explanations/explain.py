@@ -4,16 +4,20 @@ from typing import Any
 
 from sortinterp import checks
 from sortinterp.explanations.agents import explain_agent
-from sortinterp.explanations.explanation import Explanation
-from sortinterp.models.agent import as_agent, with_task
+from sortinterp.explanations.explanation import Explanation, with_declared_task
+from sortinterp.models.agent import Agent
 
 
 def explain(model: Any, *, agreement: float = 0.9, seed: int = 0, progress: bool | None = None) -> Explanation:
     """The simplest program that does what a model does, with how often the two agree on held-out inputs.
 
+    For a sorter it is the algorithm that predicts the output under interventions, with where the model holds its
+    variable. That takes about a minute.
+
     Args:
-        model: An agent on any `SwapTask`, from a transformer or from any policy.
-        agreement: The share of inputs on which a description must give the model's own output in order to fit.
+        model: An agent on any `SwapTask`, from a transformer or from any policy; a sorter; or a compiled sort.
+        agreement: The share of inputs on which a description must give the model's own output in order to fit. A
+            sorter's algorithm must also do so on that share of interventions.
         seed: Draws the inputs, and which of them are held out.
         progress: Whether to show a progress bar; by default, in a terminal or a notebook.
 
@@ -26,4 +30,8 @@ def explain(model: Any, *, agreement: float = 0.9, seed: int = 0, progress: bool
         3
     """
     agreement, seed = checks.real("agreement", agreement, 0, 1, above=True), checks.seed(seed)
-    return explain_agent(as_agent(with_task(model)), agreement=agreement, seed=seed, progress=progress)
+    if isinstance(subject := with_declared_task(model), Agent):
+        return explain_agent(subject, agreement=agreement, seed=seed, progress=progress)
+    from sortinterp.explanations.sorters import explain_sorter  # it imports torch, which an agent does not need
+
+    return explain_sorter(subject, agreement=agreement, seed=seed, progress=progress)

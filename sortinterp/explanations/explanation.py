@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,11 @@ import pandas as pd
 from jaxtyping import Int
 
 from sortinterp import checks
+from sortinterp.models.agent import with_task
+from sortinterp.models.network import is_hooked_transformer
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.sorter import Sorter, recorded_task
+from sortinterp.tasks.sequence import SequenceTask
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -22,13 +28,17 @@ class Explanation:
     Attributes:
         sentences: The answer in words.
         ladder: A row for each description, simplest first: its `name`, how many `numbers` it holds, its `agreement`
-            with the model on `inputs`, `agreement_null`, and its own `accuracy` on the task.
-        best: The name of the simplest description that agrees often enough; None if none does.
+            with the model on `inputs`, `agreement_null`, and its own `accuracy` on the task. For a sorter, also its
+            `interchange` accuracy with `interchange_null`, at which `layer` and `site`, in how many `dims`, and
+            whether it `fits`.
+        best: The name of the simplest description that agrees often enough, or for a sorter fits; None if none does.
         nearest: The name of `best` if that is short, and otherwise of the short description that agrees most.
         inputs: The held-out inputs on which agreement was measured, as items from 0.
         failures: The inputs on which `nearest` and the model differ.
         headline: The answer in one line.
         model: The model that is explained.
+        tests: For a sorter, a row for each algorithm and site: `interchange` in `dims` dimensions, and whether it
+            `fits`. For `count`, `holds` names what best explains the subspace, and `r_squared` is the counts' own.
     """
 
     sentences: tuple[str, ...]
@@ -40,6 +50,7 @@ class Explanation:
     failures: pd.DataFrame | None
     headline: str
     model: Any = None
+    tests: pd.DataFrame | None = None
 
     def source(self, name: str | None = None) -> str:
         """Python with no imports that defines `run(sequence)`, for items from 0; by default that of `best`."""
@@ -65,8 +76,36 @@ class Explanation:
         return "\n".join(parts)
 
 
-def run_source(source: str, inputs: Int[np.ndarray, "batch length"]) -> list[Any]:
-    """What a description's `run` returns for each input. The source is always ours, and never a file's."""
+def defined_by(source: str) -> dict[str, Any]:
+    """What a description's source defines, by name. The source is always ours, and never a file's."""
     namespace: dict[str, Any] = {}
     exec(source, namespace)
-    return [namespace["run"](sequence) for sequence in inputs.tolist()]
+    return namespace
+
+
+def run_source(source: str, inputs: Int[np.ndarray, "batch length"]) -> list[Any]:
+    """What a description's `run` returns for each input."""
+    return list(map(defined_by(source)["run"], inputs.tolist()))
+
+
+def percent(share: float) -> str:
+    """A share rounded down, so that only a perfect one reads as 100%."""
+    return f"{math.floor(share * 100 + 1e-9)}%"
+
+
+def place_name(layer: int, site: str) -> str:
+    """The stage of a model that a site of the residual stream follows."""
+    return {"resid_pre": "the embedding", "resid_mid": f"layer {layer}'s attention"}.get(site, f"layer {layer}")
+
+
+def with_declared_task(model: Any) -> AdaptedModel:
+    """`model` as an agent, a sorter or a compiled model. A bare `HookedTransformer` is read as `evaluate` reads it."""
+    if not is_hooked_transformer(model):
+        return with_task(model)
+    if recorded_task(model.cfg):
+        return Sorter.from_model(model)
+    if (subject := with_task(model)).kind == "agent":
+        return subject
+    return Sorter.from_model(
+        model, SequenceTask("sort", model.cfg.n_ctx, min(model.cfg.d_vocab, model.cfg.d_vocab_out))
+    )

@@ -33,7 +33,16 @@ from sortinterp.rasp.language import (
     sop_not,
     tokens,
 )
-from sortinterp.rasp.library import first_descent, frac_prevs, histogram, largest_descent, reverse, sort, sort_unique
+from sortinterp.rasp.library import (
+    counting_sort,
+    first_descent,
+    frac_prevs,
+    histogram,
+    largest_descent,
+    reverse,
+    sort,
+    sort_unique,
+)
 from sortinterp.rasp.values import Value
 
 __all__ = [
@@ -59,6 +68,7 @@ __all__ = [
     "Value",
     "categorical",
     "compile",
+    "counting_sort",
     "evaluate",
     "first_descent",
     "frac_prevs",

@@ -1,8 +1,12 @@
 """Programs that come ready made."""
 
+from collections.abc import Iterable
+
 from sortinterp.rasp.language import (
     Aggregate,
     Comparison,
+    LinearSequenceMap,
+    Map,
     Select,
     Selector,
     SelectorWidth,
@@ -11,6 +15,7 @@ from sortinterp.rasp.language import (
     numerical,
     tokens,
 )
+from sortinterp.rasp.values import Value, in_order, limited, plain
 
 
 def _where(sop: SOp, value: int) -> Selector:
@@ -73,6 +78,41 @@ def sort(values: SOp = tokens, *, keys: SOp | None = None) -> SOp:
         ties = SelectorWidth(Select(by, by, Comparison.EQ).named("tied") & earlier).named("earlier_ties")
         here = Select((start + ties).named("target_position"), indices, Comparison.EQ)
     return Aggregate(here.named("goes_here"), values).changed(rearranges=True).named("sort")
+
+
+def counting_sort(vocab: Iterable[Value]) -> SOp:
+    """Sorts with no comparison of items: it counts each value, and each position takes the counts off its index.
+
+    The operation `count_3` is the number of 3s. The compiled model has about a layer and a head for each value.
+
+    Args:
+        vocab: The values that an input may hold.
+
+    Example:
+        >>> si.rasp.counting_sort(range(10))([8, 3, 8])
+        [3, 8, 8]
+    """
+    values = in_order(map(plain, limited("vocab", vocab)))
+    if len(values) < 2:
+        raise ValueError(f"vocab must list two values or more, as range(10) or 'abc' does, but got {vocab!r}.")
+
+    def place(item: Value) -> int:
+        if item not in values:
+            raise ValueError("it is not in the counting sort's vocab")
+        return values.index(item)
+
+    left: SOp = indices
+    passed: SOp | None = None
+    for value in values[:-1]:
+        same = Select(tokens, indices, lambda key, _, value=value: place(key) == place(value)).named(f"is_{value}")
+        count = numerical(SelectorWidth(same)).named(f"count_{value}")
+        left = numerical(LinearSequenceMap(left, count, 1, -1)).named(f"left_after_{value}")
+        is_past = numerical(Map(lambda places: int(places >= 0), left)).named(f"past_{value}")
+        passed = (
+            is_past if passed is None else numerical(LinearSequenceMap(passed, is_past, 1, 1)).named(f"passed_{value}")
+        )
+    assert passed is not None
+    return Map(lambda number: values[round(number)], passed).named("counting_sort")
 
 
 def reverse(values: SOp = tokens) -> SOp:

@@ -8,13 +8,14 @@ import plotly.graph_objects as go
 
 from sortinterp import checks
 from sortinterp.explanations.explanation import Explanation
-from sortinterp.models.agent import Agent, as_agent
+from sortinterp.models.agent import as_agent
 from sortinterp.probes.agents import votes as voting
 from sortinterp.views.core import theme
 from sortinterp.views.core.figures import Figure, new_figure
 from sortinterp.views.core.heatmaps import Grid, heatmap
 from sortinterp.views.core.pages import Page
 from sortinterp.views.core.theme import text
+from sortinterp.views.explanations.algorithms import add_algorithms, interchanges
 
 _MOST_PANELS = 36
 _SHOWN_FAILURES = 10
@@ -56,10 +57,14 @@ def votes(agent: Any, last: int = 0) -> Figure:
 def ladder(explanation: Explanation) -> Figure:
     """Each description's agreement with the model, simplest first, beside its null.
 
+    For a sorter, it is each algorithm's accuracy under intervention, stage by stage.
+
     Example:
         >>> figure = si.views.ladder(si.explain(si.reference_agent(length=5)))
     """
-    table = _checked(explanation).ladder
+    if _checked(explanation).tests is not None:
+        return interchanges(explanation)
+    table = explanation.ladder
     places, names = list(range(len(table))), [text(name) for name in table.name]
     subtitle = f"On {len(explanation.inputs):,} held-out inputs. The simplest description is on top."
     figure = new_figure("Agreement with the model", "same output as the model", subtitle=subtitle)
@@ -90,9 +95,11 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
     """
     found = _checked(explanation)
     page = ExplanationPage(found, title).paragraph(" ".join(found.sentences))
-    is_agent = isinstance(found.model, Agent)
+    if found.tests is not None:
+        add_algorithms(page, found)
+        return page
     terms = "Agreement is the share of held-out inputs on which a description gives the model's own output."
-    page.view(ladder(found), terms + " Its null is that of a random correct move." * is_agent)
+    page.view(ladder(found), terms + " Its null is that of a random correct move.")
     if found.nearest in found.sources:
         page.section("The program" if found.nearest == found.best else "The nearest short program")
         page.code(found.source(found.nearest))
@@ -106,7 +113,7 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
     if found.failures is not None and len(found.failures):
         caption = f"The first of the {len(found.failures):,} inputs on which they differ."
         page.section("Where it fails").table(_readable_failures(found).head(_SHOWN_FAILURES), caption)
-    if is_agent and not voting.votes_obstacle(found.model) and found.model.task.n_actions <= _MOST_PANELS:
+    if not voting.votes_obstacle(found.model) and found.model.task.n_actions <= _MOST_PANELS:
         page.section("The votes")
         caption = "The agent exactly: each item votes by its token and its position, and the greatest sum is the move."
         page.view(votes(found.model), f"{caption} vote_order is the share of token pairs that the votes rank in order.")
@@ -115,8 +122,6 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
 
 def _readable_failures(found: Explanation) -> pd.DataFrame:
     table = pd.DataFrame(found.failures)
-    if not isinstance(found.model, Agent):
-        return table
     names = np.array(found.model.task.move_names)
     return pd.DataFrame(
         {

@@ -1,0 +1,151 @@
+"""The pairs on which a hypothesis is tested: an input, a donor, and the output that the hypothesis predicts."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from sortinterp.models.agent import Agent
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.inputs import draw_inputs
+from sortinterp.rasp.values import plain
+from sortinterp.tasks.swap import SwapTask
+
+Indices = Int[np.ndarray, "pair length"]
+Row = tuple[int, ...]
+Output = tuple[Any, ...]
+Variables = Callable[[list[list[Any]]], list[Any]]
+Outputs = Callable[[list[list[Any]], list[Any]], list[Any]]
+
+LEAST_PAIRS = 12
+_PILOT_DRAWS = 200
+_MOST_DRAWS = 10_000
+
+
+class Pairs(NamedTuple):
+    """Inputs and their donors, as places in the vocabulary. `expected` holds output columns, or else numbers."""
+
+    base: Indices
+    donor: Indices
+    expected: Shaped[np.ndarray, "pair output"]
+
+
+def one_at_a_time(variable: Callable[[Any], Any], output: Callable[[Any, Any], Any]) -> tuple[Variables, Outputs]:
+    """Functions of one input, as functions of many."""
+    return lambda inputs: list(map(variable, inputs)), lambda inputs, values: list(map(output, inputs, values))
+
+
+class Prediction:
+    """What a hypothesis says of inputs that are given as places in a model's vocabulary.
+
+    Its two functions take lists of inputs, since a RASP program is far quicker on many at once.
+    """
+
+    def __init__(self, model: AdaptedModel, variables: Variables, outputs: Outputs) -> None:
+        self._adapter, self._variables, self._outputs = model.adapter, variables, outputs
+        self._columns = {value: column for column, value in enumerate(model.adapter.output_values or ())}
+
+    def _items(self, inputs: Indices) -> list[list[Any]]:
+        return [[self._adapter.vocab[index] for index in row] for row in inputs.tolist()]
+
+    def variables(self, inputs: Indices) -> list[Any]:
+        return self._variables(self._items(inputs))
+
+    def given(self, base: Indices, donor: Indices) -> list[Output | None]:
+        """The output on each base with its donor's variable; None where the hypothesis predicts nothing."""
+        results = self._outputs(self._items(base), self.variables(donor))
+        return list(map(self._checked, results, self._items(base)))
+
+    def own(self, inputs: Indices) -> list[Output | None]:
+        return self.given(inputs, inputs)
+
+    def _checked(self, result: Any, base: list[Any]) -> Output | None:
+        result = result.tolist() if hasattr(result, "tolist") else result
+        if result is None:
+            return None
+        is_listed = isinstance(result, Iterable) and not isinstance(result, Set | Mapping)
+        values = [plain(value) for value in result] if is_listed else [result]
+        if len(values) != (1 if self._adapter.last_only else len(base)):
+            wanted = "one action" if self._adapter.last_only else f"a list of {len(base)} values, one for each item"
+            raise ValueError(f"output must return {wanted}, but for {base} it returned {result!r}.")
+        if None not in self._columns and any(value is None for value in values):
+            return None
+        return tuple(self._column(value, base) for value in values)
+
+    def _column(self, value: Any, base: list[Any]) -> Any:
+        if self._adapter.output_values is None and isinstance(value, numbers.Real):
+            return float(value)
+        try:
+            return self._columns[value]
+        except (KeyError, TypeError):
+            raise ValueError(
+                f"for {base}, output returned the value {value!r}, which this model cannot output. Return "
+                "its own outputs, or None where the hypothesis predicts nothing."
+            ) from None
+
+
+class Donors:
+    """Draws pairs. A donor is an unrelated input where that will do, and otherwise one made from the base."""
+
+    def __init__(self, model: AdaptedModel, prediction: Prediction, pool: Indices | None, seed: int) -> None:
+        self._model, self._prediction, self._pool = model, prediction, pool
+        self._generator = np.random.default_rng(seed)
+        self._kinds: dict[str, Callable[[Indices], Indices]] = {"unrelated": lambda base: self.inputs(len(base))}
+        if pool is None and not isinstance(model, Agent):
+            self._kinds |= {"relabelled": self._relabelled, "shuffled": self._shuffled, "edited": self._edited}
+        elif pool is None and isinstance(model, Agent) and isinstance(model.task, SwapTask):
+            self._kinds |= {"exchanged": self._exchanged}
+        self._pilots = {kind: self._tried(kind, _PILOT_DRAWS) for kind in self._kinds}
+
+    def inputs(self, count: int) -> Indices:
+        if self._pool is None:
+            return draw_inputs(self._model, self._generator, count)
+        return self._pool[self._generator.integers(len(self._pool), size=count)]
+
+    def pairs(self, count: int, *, changed: bool) -> tuple[Pairs, str]:
+        """Up to `count` different pairs on which the output should change, or should not, and their kind of donor.
+
+        It is the first kind that gives such pairs at least a quarter as often as the best kind does.
+        """
+        yields = {kind: len(pilot[changed]) / _PILOT_DRAWS for kind, pilot in self._pilots.items()}
+        kind = next(kind for kind, share in yields.items() if 4 * share >= max(yields.values()))
+        draws = min(int(1.05 * count / yields[kind]), _MOST_DRAWS) if yields[kind] else 0
+        found = list(self._tried(kind, draws)[changed].items())[:count] if draws else []
+        base, donor = (np.array([pair[side] for pair, _ in found], np.int64) for side in (0, 1))
+        return Pairs(base, donor, np.array([expected for _, expected in found])), kind
+
+    def _tried(self, kind: str, count: int) -> dict[bool, dict[tuple[Row, Row], Output]]:
+        """Of `count` draws, the pairs that have a prediction, by whether it differs from the base's own output."""
+        donor = self._kinds[kind](base := self.inputs(count))
+        usable = (base != donor).any(axis=1)
+        if self._model.adapter.distinct:
+            usable &= np.diff(np.sort(donor)).all(axis=1)
+        base, donor = base[usable], donor[usable]
+        expected = {row: each for row, each in enumerate(self._prediction.given(base, donor)) if each}
+        found: dict[bool, dict[tuple[Row, Row], Output]] = {False: {}, True: {}}
+        for (row, output), own in zip(expected.items(), self._prediction.own(base[list(expected)]), strict=True):
+            if own:
+                found[output != own][tuple(base[row].tolist()), tuple(donor[row].tolist())] = output
+        return found
+
+    def _relabelled(self, base: Indices) -> Indices:
+        """Other values, with the same items equal."""
+        names = self._generator.random((len(base), len(self._model.adapter.vocab)), np.float32).argsort(axis=1)
+        return np.take_along_axis(names, base, axis=1)
+
+    def _shuffled(self, base: Indices) -> Indices:
+        return self._generator.permuted(base, axis=1)
+
+    def _edited(self, base: Indices) -> Indices:
+        """One item has another value."""
+        place = self._generator.integers(base.shape[1], size=(len(base), 1))
+        value = self._generator.integers(len(self._model.adapter.vocab), size=(len(base), 1))
+        return np.where(np.arange(base.shape[1]) == place, value, base)
+
+    def _exchanged(self, base: Indices) -> Indices:
+        """Two items have changed places."""
+        places, donor = self._generator.random(base.shape).argsort(axis=1)[:, :2], base.copy()
+        np.put_along_axis(donor, places, np.take_along_axis(base, places[:, ::-1], axis=1), axis=1)
+        return donor

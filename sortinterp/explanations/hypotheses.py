@@ -1,0 +1,286 @@
+"""Testing the hypothesis that a model computes a variable, holds it in a subspace, and answers from it."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from sortinterp import checks
+from sortinterp.explanations import subspaces
+from sortinterp.explanations.donors import (
+    LEAST_PAIRS,
+    Donors,
+    Indices,
+    Outputs,
+    Pairs,
+    Prediction,
+    Variables,
+    one_at_a_time,
+)
+from sortinterp.explanations.explanation import percent, with_declared_task
+from sortinterp.explanations.subspaces import Basis, Interchange, Place, same
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.probes.hooks import probed, untrained
+from sortinterp.probes.inputs import draw_inputs
+from sortinterp.probes.patching.sites import chosen_tokens, find_site
+from sortinterp.progress import progress_bar
+from sortinterp.rasp.interpreter import Names, RASPExpr, Run, checked, walk
+from sortinterp.rasp.language import SOp
+from sortinterp.rasp.values import Column, NoValueError, coded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PAIRS, _FEWEST_ASKED, _STEADY_PAIRS = 3000, 300, 500
+_KEPT_FLOATS = 2**26
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Hypothesis:
+    """The result of `test_hypothesis`. Each share is of whole outputs, on pairs that the search did not see.
+
+    Attributes:
+        accuracy: Of the pairs on which the output should change, the share on which it becomes the predicted one.
+        accuracy_null: The same for an untrained model of the same shape, after the same search.
+        unchanged: Of the pairs on which the output should not change, the share on which it stays as it was. None
+            where no such pair was found.
+        agreement: The share of inputs on which the hypothesis gives the model's output with no intervention.
+        donor_share: The share of the scored pairs whose predicted output is the donor's own. Near 1, any subspace that
+            carries the donor's whole input or whole answer passes too.
+        n_pairs: The number of pairs behind `accuracy`.
+        donors: How their donors were drawn: `"unrelated"`, or from the input by being `"relabelled"`, `"shuffled"`,
+            `"edited"` in one item, or with two items `"exchanged"`.
+        site: The site.
+        layer: Its layer.
+        dims: The number of dimensions; None for the whole site.
+        basis: Orthonormal columns that span the subspace; None for the whole site. Heads lie side by side.
+    """
+
+    accuracy: float
+    accuracy_null: float
+    unchanged: float | None
+    agreement: float
+    donor_share: float
+    n_pairs: int
+    donors: str
+    site: str
+    layer: int
+    dims: int | None
+    basis: Float[np.ndarray, "feature dims"] | None
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row, with every attribute but `basis`."""
+        import pandas as pd
+
+        return pd.DataFrame([{name: value for name, value in vars(self).items() if name != "basis"}])
+
+    def __repr__(self) -> str:
+        part = "all" if self.dims is None else f"{self.dims} dimension{'s' * (self.dims > 1)}"
+        words = (
+            f"With a donor's values in {part} of layer {self.layer}'s {self.site}, the model gives the predicted "
+            f"output on {percent(self.accuracy)} of {self.n_pairs:,} held-out pairs, and an untrained model on "
+            f"{percent(self.accuracy_null)}. "
+        )
+        if self.unchanged is not None:
+            words += f"Where the output should not change, it stays on {percent(self.unchanged)}. "
+        words += f"With no intervention, the hypothesis gives the model's output on {percent(self.agreement)}."
+        if self.donor_share > 0.9:
+            words += (
+                " The predicted output is the donor's own, so a subspace that holds its items or its answer passes too."
+            )
+        return textwrap.fill(words, 110)
+
+
+class Experiment:
+    """One hypothesis with its pairs, ready to be tried at any place. The first `count` pairs are for the search."""
+
+    def __init__(
+        self, model: AdaptedModel, prediction: Prediction, pool: Indices | None, width: int, seed: int
+    ) -> None:
+        self.model, self.prediction, self.seed = model, prediction, seed
+        adapter, self.donors = model.adapter, Donors(model, prediction, pool, seed)
+        n_tokens = adapter.n_positions(None if pool is None else pool.shape[1])
+        asked = int(np.clip(_KEPT_FLOATS // (3 * n_tokens * width), _FEWEST_ASKED, _PAIRS))
+        self.pairs, self.kind = self.donors.pairs(asked, changed=True)
+        if len(self.pairs.base) < LEAST_PAIRS:
+            raise NoPairsError(
+                f"the hypothesis predicts a changed output on only {len(self.pairs.base)} of the pairs drawn, "
+                f"and a test needs {LEAST_PAIRS}. Check that the output depends on the variable, and that there are "
+                "enough inputs. Operations of a program that only make sense together go in one list, as in "
+                "variable=['run_start', 'run_end']."
+            )
+        self.count = 2 * len(self.pairs.base) // 3
+        self.held_out = slice(self.count, None)
+        spans = {range(n_tokens)[part] for part in (adapter.item_slice(n_tokens), adapter.output_slice(n_tokens))}
+        values = prediction.variables(self.pairs.base[: self.count])
+        self._readings = subspaces.readings_of(values, sorted(spans, key=lambda span: span.start))
+
+    def runs(self, place: Place, *, null: bool = False) -> Interchange:
+        """The runs of the model, or of an untrained one."""
+        model = untrained(self.model.network.architecture, self.model.adapter, self.seed) if null else self.model
+        return Interchange(model, place, self.pairs)
+
+    def search(
+        self, runs: Interchange, dims: int | None, tick: Callable[[int], Any] = int
+    ) -> tuple[float, Basis | None]:
+        """The held-out accuracy in the best subspace found, and its basis."""
+        basis = None if dims is None else subspaces.search(runs, self.count, self._readings, dims, self.seed, tick)
+        return runs.accuracy(self.held_out, basis), basis
+
+
+class NoPairsError(ValueError):
+    """A hypothesis predicts no change that could be tested."""
+
+
+def test_hypothesis(
+    model: Any,
+    *,
+    variable: Any,
+    output: Callable[[list[Any], Any], Any] | None = None,
+    program: SOp | None = None,
+    site: str = "resid_post",
+    layer: int = 0,
+    dims: int | None = None,
+    positions: Any = None,
+    inputs: Any = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Hypothesis:
+    """How often a model answers as if it held `variable(x)` at a site, and computed `output(x, variable(x))`.
+
+    The test puts a donor input's coordinates into a run on x, and scores the whole output against
+    `output(x, variable(donor))`. It learns the subspace with the model frozen, and scores on other pairs.
+
+    Args:
+        model: An agent, a sorter, a compiled model or a `HookedTransformer`.
+        variable: A function of the input, which is a list; for an agent, a list of its tokens. With `program`, the
+            name of one of its operations, or a list of names.
+        output: A function of the input and a value of the variable. It returns the model's whole output: a list, or
+            for an agent one action. None leaves that pair out.
+        program: A RASP program, in place of `output`.
+        site: Any site that `patch` takes.
+        layer: The layer.
+        dims: The number of dimensions of the subspace, which all positions share. None replaces the whole site.
+        positions: One or more positions, where the first item is 0 and BOS is -1; all unless given.
+        inputs: A batch to draw both inputs and donors from; the task's own inputs unless given.
+        seed: Draws the pairs, the batches of the search and the untrained model.
+        progress: Whether to show a progress bar; by default, in a terminal or a notebook.
+
+    Example:
+        >>> program = si.rasp.sort_unique()
+        >>> compiled = si.rasp.compile(program, vocab=range(8), max_length=4)
+        >>> si.test_hypothesis(compiled, program=program, variable="target_position", layer=0, dims=3).accuracy
+        1.0
+    """
+    subject, seed = probed(with_declared_task(model)), checks.seed(seed)
+    architecture, adapter = subject.network.architecture, subject.adapter
+    where, layer = find_site(architecture, site), checks.whole("layer", layer, 0, architecture.n_layers - 1)
+    pool = None if inputs is None else adapter.items(adapter.encode(inputs))
+    tokens = chosen_tokens(adapter, positions, adapter.n_positions(None if pool is None else pool.shape[1]))
+    place, prediction = Place(where, layer, tokens), Prediction(subject, *_functions(variable, output, program))
+    width = _width(subject, place, pool)
+    if dims is not None and where.name in ("attn_scores", "pattern"):
+        raise ValueError(f"{where.name} holds a number for each position, and has no subspace. Leave dims out.")
+    dims = None if dims is None else checks.whole("dims", dims, 1, width)
+
+    experiment = Experiment(subject, prediction, pool, max(width, architecture.d_model), seed)
+    with progress_bar(2 * subspaces.STEPS, "searching", "step", dims is not None and progress, leave=False) as bar:
+        accuracy, basis = experiment.search(runs := experiment.runs(place), dims, bar.update)
+        bar.update(subspaces.STEPS - bar.n)
+        null, _ = experiment.search(experiment.runs(place, null=True), dims, bar.update)
+
+    base, donor, expected = (part[experiment.held_out] for part in experiment.pairs)
+    own, of_donors = prediction.own(base), prediction.own(donor)
+    steady, unchanged = experiment.donors.pairs(_STEADY_PAIRS, changed=False)[0], None
+    if len(steady.base):
+        stays = Interchange(subject, place, steady)
+        unchanged = float(same(stays.outputs(slice(None), basis), stays.unpatched).mean())
+    return Hypothesis(
+        accuracy,
+        null,
+        unchanged,
+        agreement=float(same(runs.unpatched[experiment.held_out], np.array(own)).mean()),
+        donor_share=float(np.mean([one == tuple(other) for one, other in zip(of_donors, expected, strict=True)])),
+        n_pairs=len(base),
+        donors=experiment.kind,
+        site=where.name,
+        layer=layer,
+        dims=dims,
+        basis=basis,
+    )
+
+
+vars(test_hypothesis)["__test__"] = False  # or pytest would collect it from any test file that imports it
+
+
+def _width(model: AdaptedModel, place: Place, pool: Indices | None) -> int:
+    """How many numbers the site holds at one position."""
+    one = draw_inputs(model, np.random.default_rng(0), 1) if pool is None else pool[:1]
+    return Interchange(model, place, Pairs(one, one, one)).own.shape[-1]
+
+
+def _functions(variable: Any, output: Any, program: Any) -> tuple[Variables, Outputs]:
+    if program is not None and output is None:
+        return _of_program(checked(SOp, "program", program), variable)
+    if program is None and callable(variable) and callable(output) and not isinstance(variable, RASPExpr):
+        return one_at_a_time(variable, output)
+    raise ValueError(
+        "pass two functions, as in variable=f, output=g, where the model answers g(x, f(x)); or a RASP program and the "
+        "name of one of its operations, as in program=rasp.reverse(), variable='opposite_position'."
+    )
+
+
+def _of_program(program: SOp, variable: Any) -> tuple[Variables, Outputs]:
+    """The values of the named operations at each position, and the program's output with others in their place."""
+    names = Names(steps := walk([program]))
+    by_name = {names[step]: step for step in steps}
+    wanted = [each.name if isinstance(each, RASPExpr) else each for each in checks.one_or_more("variable", variable)]
+    chosen = [by_name[checks.one_of("variable", name, by_name)] for name in wanted]
+    needed = walk(chosen)
+
+    def interpreted(some: list[RASPExpr], inputs: list[list[Any]], known: dict[int, Any]) -> dict[int, Any]:
+        run = Run(_column(inputs), np.ones((len(inputs[0]),) * 2, bool), known)
+        for step in (step for step in some if id(step) not in known):
+            known[id(step)] = step.compute(run, *(known[id(child)] for child in step.children))
+        return known
+
+    def variables(inputs: list[list[Any]]) -> list[Any]:
+        known = interpreted(needed, inputs, {})
+        return [list(zip(*rows, strict=True)) for rows in zip(*(_rows(known[id(s)]) for s in chosen), strict=True)]
+
+    def outputs(inputs: list[list[Any]], held: list[Any]) -> list[Any]:
+        parts = ([[entry[number] for entry in row] for row in held] for number in range(len(chosen)))
+        given = zip(chosen, parts, strict=True)
+        known = {id(step): _column(part) if isinstance(step, SOp) else np.array(part) for step, part in given}
+        return _rows(interpreted(steps, inputs, known)[id(program)])
+
+    return functools.partial(_where_defined, variables), functools.partial(_where_defined, outputs)
+
+
+def _column(rows: list[list[Any]]) -> Column:
+    return coded([value for row in rows for value in row], np.arange(len(rows) * len(rows[0])).reshape(len(rows), -1))
+
+
+def _rows(result: Any) -> list[list[Any]]:
+    return [result.row(row) for row in range(len(result.codes))] if isinstance(result, Column) else result.tolist()
+
+
+def _where_defined(function: Callable[..., list[Any]], *arguments: list[Any]) -> list[Any]:
+    """A program's results on lists of arguments, with None where it has no value or an argument is None."""
+    results: list[Any] = [None] * len(arguments[0])
+    waiting, size = [row for row, each in enumerate(arguments[-1]) if each is not None], 1
+    while rows := waiting[:size]:
+        try:
+            for row, result in zip(rows, function(*([each[row] for row in rows] for each in arguments)), strict=True):
+                results[row] = result
+            waiting, size = waiting[size:], min(2 * size, 512)
+        except NoValueError as fault:  # it names only the first such row, so batches shrink where there are many
+            del waiting[fault.row]
+            size = max(1, size // 2)
+    return results

@@ -1,0 +1,237 @@
+"""Explaining a sorter: test each candidate algorithm after every sublayer, and say which fits, and where.
+
+Every right algorithm gives the same output, so only interventions can tell them apart.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from sortinterp.explanations.algorithms import Algorithm, algorithms
+from sortinterp.explanations.donors import Prediction, one_at_a_time
+from sortinterp.explanations.explanation import Explanation, defined_by, percent, place_name, run_source
+from sortinterp.explanations.hypotheses import Experiment, NoPairsError
+from sortinterp.explanations.subspaces import Interchange, Place, outputs_of
+from sortinterp.models.protocol import AdaptedModel
+from sortinterp.models.sorter import Sorter
+from sortinterp.probes.hooks import as_array, probed
+from sortinterp.probes.inputs import draw_inputs
+from sortinterp.probes.patching.sites import sites_of
+from sortinterp.progress import progress_bar
+from sortinterp.rasp.values import in_order
+
+MAX_VOCAB = 256
+LEAST_EXPLAINED = 0.5  # of a subspace's variance, by a variable that it is said to hold
+_INPUTS = 2000
+_OWN_TESTS = "To test an algorithm of your own, use sortinterp.test_hypothesis; for its circuit, find_circuit."
+_TEST_COLUMNS = ["name", "layer", "site", "dims", "interchange", "holds", "r_squared", "fits"]
+
+Features = Callable[[int], Float[np.ndarray, "pair feature"]]  # by position
+
+
+class Test(NamedTuple):
+    """One algorithm at one place. `holds` is what the subspace was found to hold, if that had to be asked."""
+
+    name: str
+    layer: int
+    site: str
+    dims: int
+    interchange: float
+    holds: str | None
+    r_squared: float
+    fits: bool
+
+
+def explain_sorter(model: AdaptedModel, *, agreement: float, seed: int, progress: bool | None) -> Explanation:
+    """Which algorithm a sorter or a compiled sort runs, at which place and in how many dimensions."""
+    model = _checked(model)
+    candidates, values = algorithms(model.adapter), in_order(model.adapter.vocab)
+    inputs, outputs = _behaviour(model, values, seed)
+    sorted_share = float((outputs == np.sort(inputs)).all(axis=1).mean())
+    tests: list[Test] = []
+    rows = []
+    with progress_bar(len(candidates) * (len(_stages(model)) + 1), "explaining", "test", progress, leave=False) as bar:
+        for algorithm in candidates:
+            described = np.array(run_source(algorithm.source, inputs))
+            row = {"name": algorithm.name, "numbers": 0, "agreement": (described == outputs).all(axis=1).mean()}
+            row |= {"agreement_null": sorted_share, "accuracy": (described == np.sort(inputs)).all(axis=1).mean()}
+            tried, summary = _tested(model, algorithm, values, agreement, seed, bar.update)
+            tests += tried
+            rows.append(row | summary | {"fits": summary.get("fits", False) and row["agreement"] >= agreement})
+    columns = [*row, "interchange", "interchange_null", "layer", "site", "dims", "fits"]
+    ladder = pd.DataFrame(rows, columns=columns).astype({"layer": "Int64", "dims": "Int64"})
+    table = pd.DataFrame(tests, columns=_TEST_COLUMNS)
+
+    best = next(iter(ladder.name[ladder.fits]), None)
+    nearest = best or (ladder.name[ladder.interchange.idxmax()] if ladder.interchange.max() > 0 else None)
+    by_name = {algorithm.name: algorithm for algorithm in candidates}
+    if best:
+        headline = f"{by_name[best].words.capitalize()} ({percent(ladder.interchange[ladder.fits].iloc[0])} of pairs)"
+        sentences = [f"This model sorts by {best!r}: {by_name[best].words}."]
+    else:
+        headline = "No candidate algorithm fits"
+        cause = "none predicts its output under intervention" if sorted_share >= agreement else "it does not sort"
+        sentences = [f"{headline} this model: {cause} on {agreement * 100:g}% of inputs."]
+    for each in ladder.sort_values("fits", ascending=False, kind="stable").itertuples():
+        sentences += _findings(by_name[str(each.name)], each, table[table.name == each.name], agreement)
+    sentences.append(f"With no intervention, the model sorts {percent(sorted_share)} of {len(inputs):,} inputs.")
+
+    failures = pd.DataFrame({"sequence": map(tuple, inputs.tolist()), "output": map(tuple, outputs.tolist())})
+    failures = failures[(outputs != np.sort(inputs)).any(axis=1)]
+    sources = {name: algorithm.source for name, algorithm in by_name.items()}
+    return Explanation(tuple(sentences), ladder, best, nearest, inputs, sources, failures, headline, model, table)
+
+
+def _checked(model: AdaptedModel) -> AdaptedModel:
+    """The model, with one target, if a sort is what it could be doing."""
+    if isinstance(model, Sorter):
+        model.adapter.warn_of_several_targets()
+        model = model.for_target(target := next(iter(model.task.targets)))
+        inputs = draw_inputs(model, np.random.default_rng(0), 100)
+        if (model.adapter.answers(inputs) != np.sort(inputs)).any():
+            raise ValueError(f"explain knows ways to sort, but this model's target is {target!r}. {_OWN_TESTS}")
+    adapter = probed(model).adapter
+    if not set(adapter.vocab) <= set(adapter.output_values or ()):
+        raise ValueError(
+            f"explain knows ways to sort, but this model cannot output all the values that it reads. {_OWN_TESTS} "
+            "If it chooses swaps, pass it to sortinterp.Agent.from_model first."
+        )
+    if len(adapter.vocab) > MAX_VOCAB or not _stages(model):
+        raise ValueError(f"explain takes a sorter of one layer or more and at most {MAX_VOCAB} values. {_OWN_TESTS}")
+    return model
+
+
+def _stages(model: AdaptedModel) -> list[tuple[int, str]]:
+    """The embedding, and the residual stream after each attention layer and each MLP."""
+    architecture = model.network.architecture
+    sites = [site for site in ("resid_mid", "resid_post") if site in sites_of(architecture)]
+    stages = [(layer, site) for layer in range(architecture.n_layers) for site in sites]
+    return [(0, "resid_pre"), *stages] if stages else []
+
+
+def _behaviour(model: AdaptedModel, values: tuple[Any, ...], seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and the model's own outputs, as items from 0. An output that is no item is -1."""
+    adapter, item_of = model.adapter, {value: item for item, value in enumerate(values)}
+    drawn = draw_inputs(model, np.random.default_rng([seed, 1]), _INPUTS)
+    if isinstance(model, Sorter):
+        return drawn, model.predict(drawn, np.sort(drawn))
+    items, outputs = (
+        np.array([item_of.get(v, -1) for v in each or ()]) for each in (adapter.vocab, adapter.output_values)
+    )
+    return items[drawn], outputs[outputs_of(model, model.output_logits(adapter.tokens(drawn)))]
+
+
+def _tested(
+    model: AdaptedModel,
+    algorithm: Algorithm,
+    values: tuple[Any, ...],
+    bar: float,
+    seed: int,
+    tick: Callable[[int], Any],
+) -> tuple[list[Test], dict[str, Any]]:
+    """A test at each stage; and the first that fits, in its fewest dimensions, or else the best, with its null."""
+    architecture, stages = model.network.architecture, _stages(model)
+    try:
+        experiment = Experiment(model, _prediction(model, algorithm, values), None, architecture.d_model, seed)
+    except NoPairsError:
+        tick(len(stages) + 1)
+        return [], {}
+
+    rivals = _rivals(experiment, algorithm) if algorithm.fixes_answer else {}
+
+    def place(layer: int, site: str) -> Place:
+        return Place(sites_of(architecture)[site], layer, list(algorithm.tokens))
+
+    def tried(runs: Interchange, dims: int) -> Test:
+        accuracy, basis = experiment.search(runs, dims)
+        assert basis is not None
+        coordinates = as_array(runs.own) @ basis
+        scores = {name: _r_squared(features, coordinates, experiment.count) for name, features in rivals.items()}
+        holds = max(scores, key=scores.__getitem__, default=None)
+        holds = "other" if holds and scores[holds] <= LEAST_EXPLAINED else holds
+        r_squared = scores.get("variable", np.nan)
+        fits = accuracy >= bar and holds in (None, "variable")
+        return Test(algorithm.name, runs.place.layer, runs.place.site.name, dims, accuracy, holds, r_squared, fits)
+
+    tests = []
+    for stage in stages:
+        tests.append(tried(experiment.runs(place(*stage)), min(algorithm.dims, architecture.d_model)))
+        tick(1)
+    eligible = [test for test in tests if test.holds in (None, "variable")]
+    if not eligible:
+        tick(1)
+        return tests, {}
+    chosen = next((test for test in eligible if test.fits), max(eligible, key=lambda test: test.interchange))
+    if chosen.fits:
+        runs, too_few = experiment.runs(place(chosen.layer, chosen.site)), 0
+        while chosen.dims - too_few > 1:
+            fewer = tried(runs, (chosen.dims + too_few) // 2)
+            chosen, too_few = (fewer, too_few) if fewer.fits else (chosen, fewer.dims)
+    null, _ = experiment.search(experiment.runs(place(chosen.layer, chosen.site), null=True), chosen.dims)
+    tick(1)
+    return tests, chosen._asdict() | {"interchange_null": null, "fits": chosen.fits and chosen.interchange > null}
+
+
+def _prediction(model: AdaptedModel, algorithm: Algorithm, values: tuple[Any, ...]) -> Prediction:
+    """The hypothesis that the algorithm's own source states, on the model's values."""
+    source, item_of = defined_by(algorithm.source), {value: item for item, value in enumerate(values)}
+
+    def output(sequence: list[Any], held: Any) -> list[Any] | None:
+        items = source["output"]([item_of[value] for value in sequence], held)
+        return items and [values[item] for item in items]
+
+    def variable(sequence: list[Any]) -> Any:
+        return source["variable"]([item_of[value] for value in sequence])
+
+    return Prediction(model, *one_at_a_time(variable, output))
+
+
+def _rivals(experiment: Experiment, algorithm: Algorithm) -> dict[str, Features]:
+    """What a subspace that carries the donor's answer may hold: each position's item or answer, or the variable."""
+    base, prediction = experiment.pairs.base, experiment.prediction
+    tokens, answers = experiment.model.adapter.tokens(base)[:, algorithm.tokens], np.array(prediction.own(base))
+    variable = np.array(prediction.variables(base), float)
+    return {
+        "item": lambda position: _one_hot(tokens[:, position]),
+        "answer": lambda position: _one_hot(answers[:, position]),
+        "variable": lambda _: variable,
+    }
+
+
+def _one_hot(codes: Int[np.ndarray, " pair"]) -> Float[np.ndarray, "pair value"]:
+    return (codes[:, None] == np.unique(codes)).astype(float)
+
+
+def _r_squared(features: Features, coordinates: Float[np.ndarray, "pair position dims"], count: int) -> float:
+    """The share of variance that a linear fit at each position explains, on the pairs after the first `count`."""
+    error = total = 0.0
+    for position in range(coordinates.shape[1]):
+        x, y = (each - each[:count].mean(axis=0) for each in (features(position), coordinates[:, position]))
+        weights = np.linalg.lstsq(x[:count], y[:count], rcond=1e-8)[0]
+        error, total = error + np.square(y[count:] - x[count:] @ weights).sum(), total + np.square(y[count:]).sum()
+    return 1 - error / total if total else 0.0
+
+
+def _findings(algorithm: Algorithm, row: Any, tests: pd.DataFrame, bar: float) -> list[str]:
+    """What the tests of one algorithm showed, in a sentence or two."""
+    name, variable = algorithm.name, algorithm.variable
+    if tests.empty:
+        return [f"{name!r} cannot be tested: on this task, a donor's {variable} hardly ever change the answer."]
+    if pd.isna(row.interchange):
+        sentences = [f"{name!r} does not fit: no subspace that the search found holds the {variable}."]
+    else:
+        measured = (
+            f"a donor's {variable}, put into {row.dims} dimension{'s' * (int(row.dims) > 1)} after "
+            f"{place_name(row.layer, row.site)}, give the predicted output on {percent(row.interchange)} of held-out "
+            f"pairs (an untrained model: {percent(row.interchange_null)})"
+        )
+        sentences = [f"{name!r} fits: {measured}." if row.fits else f"{name!r} does not fit: at best, {measured}."]
+    if row.fits and len(later := tests[tests.fits][1:]):
+        sentences.append(f"It also fits after {', '.join(map(place_name, later.layer, later.site))}.")
+    if not row.fits and len(rivals := tests[(tests.interchange >= bar) & tests.holds.isin(["item", "answer"])]):
+        held = " or ".join(f"the {each}" for each in rivals.holds.unique())
+        sentences.append(f"Where a donor's answer does carry over, the subspace holds {held} at each position.")
+    return sentences
