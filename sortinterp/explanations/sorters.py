@@ -230,7 +230,7 @@ def _findings(algorithm: Algorithm, row: Any, tests: pd.DataFrame, bar: float) -
         )
         sentences = [f"{name!r} fits: {measured}." if row.fits else f"{name!r} does not fit: at best, {measured}."]
     if row.fits and len(later := tests[tests.fits][1:]):
-        sentences.append(f"It also fits after {', '.join(map(place_name, later.layer, later.site))}.")
+        sentences.append(f"It also fits at {len(later)} later stage{'s' * (len(later) > 1)}.")
     if not row.fits and len(rivals := tests[(tests.interchange >= bar) & tests.holds.isin(["item", "answer"])]):
         held = " or ".join(f"the {each}" for each in rivals.holds.unique())
         sentences.append(f"Where a donor's answer does carry over, the subspace holds {held} at each position.")
