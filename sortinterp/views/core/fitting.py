@@ -17,6 +17,7 @@ import plotly.graph_objects as go
 _LETTER, _LINE = 0.6, 1.3  # the width of a letter and the height of a line, in font sizes
 _TICK_FONT, _TITLE_FONT, _SUBTITLE_FONT, _AXIS_FONT = 12, 16, 12, 13
 _PAD, _COLOUR_BAR = 14, 66
+_RIGHT_MARGIN = 22  # holds half of a last tick's label
 _PIECE = re.compile(r"<[^>]*>|&#?\w+;|.", re.DOTALL)  # a tag, or one visible character
 
 Settings = dict[str, Any]
@@ -52,8 +53,8 @@ def fitted(figure: go.Figure, width: float, height: float | None = None) -> Fitt
         max(_fit_y_axis(row[column], 0.38 * width / columns) for row in rows if column < len(row))
         for column in range(columns)
     ]
-    across = (width - sum(lefts)) / columns - _PAD
-    paper_width = width - lefts[0] - _PAD
+    across = (width - sum(lefts) - _RIGHT_MARGIN + _PAD) / columns - _PAD
+    paper_width = width - lefts[0] - _RIGHT_MARGIN
     for row in rows:
         for column, panel in enumerate(row):
             start = sum(lefts[1 : column + 1]) + column * (across + _PAD)
@@ -61,7 +62,7 @@ def fitted(figure: go.Figure, width: float, height: float | None = None) -> Fitt
             for number, trace in panel.traces.items():
                 if _cells_are_too_small(trace, across):
                     changes[number]["texttemplate"] = ""
-    margin = {"l": lefts[0], "r": _PAD, "t": _fit_title(layout, width), "b": 4}
+    margin = {"l": lefts[0], "r": _RIGHT_MARGIN, "t": _fit_title(layout, width), "b": 4}
     margins = margin["t"] + margin["b"] + _fit_legend(figure, changes, width)  # Plotly adds the legend to the margin
     paper_height = _stack(rows, layout, across, height and height - margins)
     layout["legend"] = layout.get("legend", {}) | {"traceorder": "normal", "font": {"size": _TICK_FONT}, "maxheight": 1}
