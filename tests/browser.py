@@ -26,7 +26,7 @@ FIGURE_FAULTS = """() => [...document.querySelectorAll(".js-plotly-plot")].flatM
     const labels = [...plot.querySelectorAll(".infolayer text, [class*=axislayer] text")]
         .filter((label) => label.textContent.trim())
         .map((label) => ({ label, words: label.textContent, box: label.getBoundingClientRect() }));
-    const isSlanted = ({ label }) => /rotate\\(-?(30|45)/.test(label.getAttribute("transform"));
+    const isSlanted = ({ label }) => /rotate\\(-?[2-5]\\d/.test(label.getAttribute("transform"));
     const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]);
     const faults = labels.flatMap((one, at) => {
         const { left, right, top, bottom } = one.box;
@@ -75,7 +75,7 @@ CUT_TEXT = f"""() => {TEXTS}.filter(({{ holder, box }}) => {{
     return box.left < -1 || box.right > innerWidth + 1;
 }}).map(({{ words }}) => `${{words}} is cut`)"""
 
-# Text with a contrast under 4 to 1 against what is behind it. In a heatmap, that is the colour of its cell.
+# Text with a contrast under 4 to 1 against what is behind it. In a figure, that may be a bar or a heatmap's cell.
 FAINT_TEXT = f"""async () => {{
     const pixel = new OffscreenCanvas(1, 1).getContext("2d", {{ willReadFrequently: true }});
     const paint = (fillStyle) => Object.assign(pixel, {{ fillStyle }}).fillRect(0, 0, 1, 1);
@@ -84,11 +84,12 @@ FAINT_TEXT = f"""async () => {{
         .reduce((total, value, at) => total + value * [0.2126, 0.7152, 0.0722][at], 0.05);
     const [faint, pictures] = [new Set(), new Map()];
     for (const {{ holder, words, box }} of {TEXTS}) {{
-        if (holder.closest(".bartext")) continue;  // Plotly chooses black or white for its bar
         const layers = [];
         for (let parent = holder; parent; parent = parent.parentElement) {{
             layers.unshift(getComputedStyle(parent).backgroundColor);
         }}
+        if (holder.closest(".hm")) layers.push(holder.closest(".js-plotly-plot")._fullLayout.plot_bgcolor);
+        if (holder.closest(".bartext-inside")) layers.push(holder.closest(".point").firstChild.style.fill);
         ["white", ...layers].forEach(paint);
         const cells = holder.closest(".hm")?.querySelector("image");
         if (cells) {{

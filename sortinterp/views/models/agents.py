@@ -209,16 +209,14 @@ def causal_tests(table: pd.DataFrame) -> Figure:
         subtitle="Under each alteration of attention. A diamond scores the same moves against another input.",
         height=190 + 42 * len(table),
     )
-    tests = zip(table.description, table.test, strict=True)
-    names = [f"{text(words)}<br><i>{text(test)}</i>" for words, test in tests]
+    tests = zip(table.description, table.test, table.accuracy, strict=True)
+    names = [f"{text(words)}<br><i>{text(test)}</i> <b>{_percent(share)}</b>" for words, test, share in tests]
     figure.add_bar(
         x=table.accuracy,
         y=names,
         orientation="h",
         name="correct for the input",
         marker_color=theme.faded(theme.SKY, 0.75),
-        text=[_percent(share) for share in table.accuracy],
-        insidetextanchor="start",
         hovertemplate="%{x:.2%}",
     )
     figure.add_scatter(
