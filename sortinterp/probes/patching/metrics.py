@@ -25,11 +25,13 @@ class Baseline(NamedTuple):
 
     Attributes:
         logits: Those of the unpatched run.
-        weights: For `logit_diff`, +1 and -1 at the two choices. For `accuracy`, 1 at each right one.
+        rivals: For `logit_diff`, the columns of the two choices.
+        right: For `accuracy`, which columns are right.
     """
 
     logits: Float[torch.Tensor, "pair output column"]
-    weights: Float[torch.Tensor, "pair output column"] | None
+    rivals: Int[torch.Tensor, "pair output 2"] | None = None
+    right: Bool[torch.Tensor, "pair output column"] | None = None
 
 
 class Metric:
@@ -77,40 +79,36 @@ class Metric:
         """The baseline of some pairs. Without a corrupted run, the rival of the clean choice is its runner-up."""
         import torch
 
-        weights = None
+        choice = clean.argmax(-1, keepdim=True)
         if self._kind == "logit_diff":
-            choice, zeros = clean.argmax(-1, keepdim=True), torch.zeros_like(clean)
             rival = (clean.scatter(-1, choice, -np.inf) if corrupted is None else corrupted).argmax(-1, keepdim=True)
-            weights = zeros.scatter(-1, choice, 1) - zeros.scatter(-1, rival, 1)
-        elif self._kind == "accuracy" and self._model.kind == "compiled":
-            weights = torch.zeros_like(clean).scatter(-1, clean.argmax(-1, keepdim=True), 1)
-        elif self._kind == "accuracy":
-            if (correct := correct_outputs(self._model, clean_tokens)) is None:
-                raise ValueError(
-                    "accuracy needs the right answer to each clean input, and no task gives it here. Declare one with "
-                    "Sorter.from_model(model, task=...) or Agent.from_model, or use metric='kl' or 'logit_diff'."
-                )
-            weights = torch.from_numpy(correct[:, self.outputs])
-        weights = None if weights is None else weights.cpu().double()
-        return Baseline(unpatched.cpu().double(), weights)
+            return Baseline(unpatched, rivals=torch.cat([choice, rival], dim=-1))
+        if self._kind != "accuracy":
+            return Baseline(unpatched)
+        if self._model.kind == "compiled":
+            return Baseline(unpatched, right=torch.zeros_like(clean, dtype=torch.bool).scatter(-1, choice, True))
+        return Baseline(
+            unpatched, right=choice.new_tensor(correct_outputs(self._model, clean_tokens)[:, self.outputs]) > 0
+        )
 
     def values(
         self, patched: Float[torch.Tensor, "patch pair output column"], baseline: Baseline
     ) -> Float[torch.Tensor, "patch pair"]:
         """A built-in metric, averaged over the output positions that it reads."""
-        after, (before, weights) = patched.cpu().double(), baseline
-        if self._kind == "kl":
-            temperature = self._model.adapter.temperature
-            log_after, log_before = (after / temperature).log_softmax(-1), (before / temperature).log_softmax(-1)
-            terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
-            return terms.sum(-1).clamp(min=0).mean(-1)
-        if weights is None:
-            return (after - before).square().mean((-1, -2))
-        if self._kind == "accuracy":
-            if after.isnan().any():
+        before, rivals, right = baseline
+        if rivals is not None:
+            ours, theirs = patched.gather(-1, rivals.expand(len(patched), -1, -1, -1)).cpu().double().unbind(-1)
+            return (ours - theirs).mean(-1)
+        if right is not None:
+            if patched.isnan().any():
                 raise ValueError("a patched run's output holds NaN. Check the model's hooks and its weights.")
-            return weights.expand_as(after).gather(-1, after.argmax(-1, keepdim=True)).mean((-1, -2))
-        return (after * weights).where(weights != 0, 0).sum(-1).mean(-1)
+            return right.expand_as(patched).gather(-1, patched.argmax(-1, keepdim=True)).cpu().double().mean((-1, -2))
+        after, before = patched.cpu().double(), before.cpu().double()
+        if self._kind == "squared_error":
+            return (after - before).square().mean((-1, -2))
+        log_after, log_before = ((each / self._model.adapter.temperature).log_softmax(-1) for each in (after, before))
+        terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
+        return terms.sum(-1).clamp(min=0).mean(-1)
 
     def over_chunks(
         self, parts: Iterable[tuple[Baseline, Iterable[torch.Tensor]]], shape: tuple[int, int], each: bool = False

@@ -152,10 +152,18 @@ def _answers(model: AdaptedModel, tokens: Tokens) -> Shaped[np.ndarray, "batch a
     return adapter.answers(indices) if adapter.task is not None and adapter.task.is_complete else None
 
 
-def correct_outputs(model: AdaptedModel, tokens: Tokens) -> Bool[np.ndarray, "batch output column"] | None:
-    """Which outputs are right by the model's task; None where it has none, or that does not say."""
+def correct_outputs(model: AdaptedModel, tokens: Tokens) -> Bool[np.ndarray, "batch output column"]:
+    """Which outputs are right by the model's task. It refuses where there is none, or that does not say."""
     if (answers := _answers(model, tokens)) is None:
-        return None
+        is_noisy = isinstance(model, Agent) and isinstance(model.task, SwapTask)
+        remedy = (
+            "an observation with a repeat or a blank does not say which moves are right. Pass whole permutations"
+            if is_noisy
+            else "no task gives it here. Declare one with Sorter.from_model(model, task=...) or Agent.from_model"
+        )
+        raise ValueError(
+            f"accuracy needs the right answer to each clean input, and {remedy}, or use metric='kl' or 'logit_diff'."
+        )
     return answers[:, None] if isinstance(model, Agent) else answers[..., None] == np.arange(len(model.adapter.columns))
 
 

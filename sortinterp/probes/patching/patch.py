@@ -13,7 +13,7 @@ from sortinterp.probes.hooks import input_chunks, probed, run
 from sortinterp.probes.inputs import input_tokens
 from sortinterp.probes.patching.metrics import Baseline, Metric, MetricArgument
 from sortinterp.probes.patching.pairs import check_lengths, paired_tokens, warn_if_alike
-from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, Tokens, fastest_runner
+from sortinterp.probes.patching.runners import Activations, Cell, PlainRunner, Run, Tokens, runners_for
 from sortinterp.probes.patching.sites import chosen, chosen_tokens, chosen_units, find_site, switched_on
 from sortinterp.probes.tables import check_table_size, labels, optional_ints, tidy
 
@@ -220,13 +220,17 @@ def _effects(
     each, shape = checks.one_of("reduce", reduce, ["mean", None]) is None, (len(cells), len(tokens))
     check_table_size(shape, 6 if each else 1, _FEWER)
 
-    def parts(runner: PlainRunner) -> Iterator[tuple[Baseline, Iterator[torch.Tensor]]]:
+    def parts() -> Iterator[tuple[Baseline, Iterator[torch.Tensor]]]:
+        runners = runners_for(model, cells, metric.outputs)
+        runner = next(runners)
         for rows in input_chunks(model, tokens):
             own, donors, baseline = prepare(runner, rows)
+            while not runner.is_faithful(tokens[rows], own):
+                own, donors, baseline = prepare(runner := next(runners), rows)
             yield baseline, runner.logits(tokens[rows], own, donors)
 
     with switched_on(model, {cell.hook_name for cell in cells}):
-        values = metric.over_chunks(parts(fastest_runner(model, cells, metric.outputs, tokens)), shape, each)
+        values = metric.over_chunks(parts(), shape, each)
     columns = {
         "site": labels([cell.site.name for cell in cells]),
         "layer": np.array([cell.layer for cell in cells]),

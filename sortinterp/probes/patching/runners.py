@@ -18,8 +18,8 @@ from sortinterp.probes.hooks import hooked, run
 from sortinterp.probes.patching.lean import LeanModel, Stream
 from sortinterp.probes.patching.sites import Site
 
-PASS_FLOATS = 2**21  # larger passes leave the processor's cache, and are no faster
-_TRIAL_ROWS = 16
+PASS_FLOATS = 1_400_000  # larger passes leave the processor's cache, and are no faster
+_TRIAL = slice(16)  # the rows of each batch on which a shortcut is held against the model
 _TOLERANCE = 1e-4  # of the largest value: a faster runner that is further than this from the model is not used
 
 Tokens = Int[np.ndarray, "batch position"]
@@ -57,6 +57,10 @@ class PlainRunner:
         self._model, self._cells, self._outputs = model, cells, outputs
         self._names = {cell.hook_name for cell in cells}
 
+    def is_faithful(self, tokens: Tokens, own: Run) -> bool:
+        """Whether it gives the model's own logits on the first few `tokens`, whose unpatched run is `own`."""
+        return True
+
     def unpatched(self, *batches: Tokens) -> list[Run]:
         """A run of each batch, with the activations that patching from it or into it needs."""
         return [self._real_run(tokens) for tokens in batches]
@@ -83,10 +87,9 @@ class StackedRunner(PlainRunner):
         self._names |= set(self._starts)
 
     @torch.no_grad()
-    def is_faithful(self, tokens: Tokens) -> bool:
-        """Whether it gives the model's own logits on these tokens, from each layer that is patched."""
-        logits, kept = self._real_run(tokens)
-        return all(_agree(self._rest(kept[name], layer), logits) for name, layer in self._starts.items())
+    def is_faithful(self, tokens: Tokens, own: Run) -> bool:
+        trials = (self._rest(own.activations[name][_TRIAL].clone(), layer) for name, layer in self._starts.items())
+        return all(_agree(logits, own.logits[_TRIAL]) for logits in trials)
 
     def unpatched(self, *batches: Tokens) -> list[Run]:
         logits, kept = self._run(np.vstack(batches))
@@ -134,36 +137,35 @@ class LeanRunner(StackedRunner):
 class ResidualRunner(LeanRunner):
     """Runs patches of `resid_pre` wholly on a `LeanModel`."""
 
-    @torch.no_grad()
-    def is_faithful(self, tokens: Tokens) -> bool:
-        real, lean = self._real_run(tokens), self._run(tokens)
-        streams = (_agree(lean.activations[name], real.activations[name]) for name in self._starts)
-        return _agree(lean.logits, real.logits) and all(streams)
+    def is_faithful(self, tokens: Tokens, own: Run) -> bool:
+        real = self._real_run(tokens[_TRIAL])
+        streams = (_agree(own.activations[name][_TRIAL], real.activations[name]) for name in self._starts)
+        return _agree(own.logits[_TRIAL], real.logits) and all(streams)
 
     @torch.no_grad()
     def _run(self, tokens: Tokens) -> Run:
         streams: list[Stream] = []
-        logits = self._lean.logits(self._model.model(self._model.on_device(tokens), stop_at_layer=0), 0, streams)
+        logits = self._lean.logits(self._lean.embedded(self._model.on_device(tokens)), 0, streams)
         return Run(logits, {name: streams[layer] for name, layer in self._starts.items()})
 
     def _under(self, cells: Sequence[Cell], stream: Stream, donor: torch.Tensor) -> Logits:
         floats_each = len(cells) * self._architecture.activation_floats(stream.shape[1])
         tokens, donor = [cell.token for cell in cells], donor.expand_as(stream)
         pairs = chunks(len(stream), floats_each, PASS_FLOATS)
-        parts = [self._lean.patched_logits(stream[some], donor[some], cells[0].layer, tokens) for some in pairs]
-        return torch.cat(parts).transpose(0, 1)
+        return self._lean.patched_logits(stream, donor, cells[0].layer, tokens, pairs).transpose(0, 1)
 
 
-def fastest_runner(model: AdaptedModel, cells: Sequence[Cell], outputs: list[int], tokens: Tokens) -> PlainRunner:
-    """The first runner that gives the model's own logits on some of `tokens`. A hooked model gets no shortcut."""
-    architecture, kinds = model.network.architecture, [StackedRunner]
-    if is_lean(architecture):
-        kinds.insert(0, ResidualRunner if all(cell.site.name == "resid_pre" for cell in cells) else LeanRunner)
+def runners_for(model: AdaptedModel, cells: Sequence[Cell], outputs: list[int]) -> Iterator[PlainRunner]:
+    """The runners that may serve, quickest first. A hooked model gets no shortcut."""
+    architecture = model.network.architecture
     adds_positions = architecture.options.get("positional_embedding_type") == "shortformer"  # so no layer runs alone
-    for kind in [] if adds_positions or first_hook(model.model) else kinds:
-        if (runner := kind(model, cells, outputs)).is_faithful(tokens[:_TRIAL_ROWS]):
-            return runner
-    return PlainRunner(model, cells, outputs)
+    if not adds_positions and not first_hook(model.model):
+        shapes = {name: tuple(each.shape) for name, each in model.model.named_parameters()}
+        if is_lean(architecture) and shapes == architecture.parameter_shapes():
+            kind = ResidualRunner if all(cell.site.name == "resid_pre" for cell in cells) else LeanRunner
+            yield kind(model, cells, outputs)
+        yield StackedRunner(model, cells, outputs)
+    yield PlainRunner(model, cells, outputs)
 
 
 def _agree(quick: torch.Tensor, real: torch.Tensor) -> bool:
