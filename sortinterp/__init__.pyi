@@ -1,5 +1,6 @@
 from . import rasp as rasp
 from . import views as views
+from .explanations.circuits import find_circuit as find_circuit
 from .explanations.explain import explain as explain
 from .explanations.hypotheses import test_hypothesis as test_hypothesis
 from .models.agent import Agent as Agent

@@ -1,5 +1,8 @@
 from .core.figures import Figure as Figure
 from .core.view import View as View
+from .explanations.circuits import circuit_diagram as circuit_diagram
+from .explanations.circuits import faithfulness as faithfulness
+from .explanations.circuits import path_patching as path_patching
 from .explanations.ladder import explanation as explanation
 from .explanations.ladder import ladder as ladder
 from .explanations.ladder import votes as votes

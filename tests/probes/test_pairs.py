@@ -49,6 +49,19 @@ def test_default_pairs_differ_in_their_answer():
     assert (first != second).any(dim=1).all()
 
 
+@pytest.mark.parametrize(
+    "task", [si.SwapTask(5, "any"), si.SwapTask(5, "prefix"), si.SwapTask(5, noise=0.2, hidden=0.2)]
+)
+def test_default_pairs_differ_for_a_policy_on_any_task(task):
+    weights = np.random.default_rng(0).normal(size=(5, task.n_actions))
+    agent = si.Agent.from_policy(lambda observations: observations @ weights, task=task)
+    clean, corrupted = si.make_pairs(agent)
+    assert ((clean @ weights).argmax(axis=1) != (corrupted @ weights).argmax(axis=1)).mean() > 0.9
+    assert task.is_noisy or (task.correct(clean) != task.correct(corrupted)).any(axis=1).all()
+    with pytest.raises((ValueError, TypeError), match="policy"):
+        si.patch(agent, clean, corrupted)
+
+
 def test_a_task_with_one_answer_draws_a_warning_and_too_many_pairs_are_refused():
     compiled = si.rasp.compile(si.rasp.sort_unique(), range(3), 3)
     with pytest.warns(UserWarning, match="for 64 of 64 inputs"):

@@ -1,14 +1,18 @@
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformer_lens import patching
 from transformer_lens.utilities import get_act_name
 
 import sortinterp as si
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import adapted
+from sortinterp.probes.patching import runners
 from sortinterp.probes.patching.sites import sites_of
 from tests.helpers import random_network
 from tests.probes.zoo import IDS, ZOO, bare, close, hook_count, run_plainly
@@ -161,6 +165,24 @@ def test_a_sorter_is_patched_and_ablated_by_its_own_task(task, answer, first_out
     assert len(si.ablate(sorter, pairs.clean[0], method="mean")) == len(table)
 
 
+@pytest.mark.parametrize(
+    "task", [si.SwapTask(4, noise=0.3), si.SwapTask(4, "any", hidden=0.3), si.SwapTask(2, hidden=0.5)]
+)
+def test_a_noisy_agent_is_patched_on_observations(task):
+    agent = si.Agent(
+        random_network(Architecture(1, 1, 8, 8, task.length, task.n_tokens, task.n_actions), 1, 3), task=task
+    )
+    clean, corrupted = si.make_pairs(agent, kind="random")
+    assert clean.max() == task.n_tokens - 1
+    assert any(len(set(row)) < task.length for row in clean.tolist())
+    mixed = [np.where(np.arange(task.length) == at, corrupted, clean) for at in range(task.length)]
+    errors = [np.square(agent.logits(each) - agent.logits(clean)).mean() for each in mixed]
+    close(si.patch(agent, clean, corrupted, metric="squared_error").value, errors)
+    assert len(si.ablate(agent, method="mean")) == task.length
+    with pytest.raises(ValueError, match="does not say which moves are right"):
+        si.patch(agent, clean, corrupted, metric="accuracy")
+
+
 def test_accuracy_needs_a_task():
     with pytest.raises(ValueError, match="no task gives it"):
         si.patch(bare(), *IDS, metric="accuracy")
@@ -181,6 +203,23 @@ def test_positions_are_labelled_where_all_inputs_share_a_token():
     assert si.ablate(sorter, [4, 1]).attrs["tokens"] == {0: 4, 1: 1, 2: "SEP", 3: 1}
 
 
+@settings(max_examples=15)
+@given(st.data())
+def test_the_lean_shortcuts_are_taken_and_give_the_models_own_logits(data):
+    choices = {"n_layers": [1, 3], "n_heads": [1, 2], "d_mlp": [None, 7], "attention_dir": ["causal", "bidirectional"]}
+    model = bare(**{name: data.draw(st.sampled_from(options)) for name, options in choices.items()})
+    site, outputs = data.draw(st.sampled_from(["resid_pre", "resid_pre", "k"])), [[3, 0], [4], None]
+    call = {"site": site, "outputs": data.draw(st.sampled_from(outputs)), "positions": [4, 0, 3], "reduce": None}
+    call["metric"] = lambda logits: logits.flatten(1) @ torch.linspace(-1, 1, logits[0].numel())
+    with (
+        mock.patch.object(runners.StackedRunner, "_rest", None),
+        mock.patch.object(runners.PlainRunner, "logits", None),
+    ):
+        quick = si.patch(model, *IDS, **call)
+    model.add_hook("hook_embed", lambda value, hook: None)  # which rules out every shortcut
+    close(quick.value, si.patch(model, *IDS, **call).value, atol=1e-3)
+
+
 def scaled_attention(model):
     model.blocks[1].attn.attn_scale = 0.2
 
@@ -195,12 +234,17 @@ def masked_keys(model):
     model.input_to_embed = lambda tokens, **_: forward(tokens, attention_mask=mask.expand(len(tokens), -1))
 
 
-@pytest.mark.parametrize("edit", [scaled_attention, another_activation, masked_keys])
-def test_edits_that_are_no_hooks_act_in_every_patch(edit):
+def no_mlp(model):
+    model.blocks[1].mlp = torch.nn.Identity()
+
+
+@pytest.mark.parametrize("site", ["resid_pre", "z"])
+@pytest.mark.parametrize("edit", [scaled_attention, another_activation, masked_keys, no_mlp])
+def test_edits_that_are_no_hooks_act_in_every_patch(edit, site):
     model, (clean, corrupted) = bare(), IDS
-    plain = si.patch(model, clean, corrupted)
+    plain = si.patch(model, clean, corrupted, site=site, positions=[0, 3])
     edit(model)
-    table = si.patch(model, clean, corrupted)
+    table = si.patch(model, clean, corrupted, site=site, positions=[0, 3])
     before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
     close(table.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in table.itertuples()])
     assert not np.allclose(table.value, plain.value)
@@ -256,10 +300,10 @@ def test_ablation_agrees_with_a_loop_written_by_hand(kind, method):
 
 def test_ablation_defaults():
     agent, inputs, _ = ZOO["agent"]()
-    for given, reference in [(inputs, inputs), (inputs[0], si.permutations(4))]:
+    for batch, reference in [(inputs, inputs), (inputs[0], si.permutations(4))]:
         close(
-            si.ablate(agent, given, method="mean").value,
-            si.ablate(agent, given, method="mean", reference=reference).value,
+            si.ablate(agent, batch, method="mean").value,
+            si.ablate(agent, batch, method="mean", reference=reference).value,
         )
     best = np.sort(agent.logits(inputs[0]))
     close(si.ablate(agent, inputs[0], site="z", positions=0, metric="logit_diff").value, best[-1] - best[-2])

@@ -110,6 +110,11 @@ class Metric:
         terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
         return terms.sum(-1).clamp(min=0).mean(-1)
 
+    def check_logits_size(self, shape: tuple[int, int], baseline: Baseline) -> None:
+        """Refuse to keep the logits of `shape` patches and pairs, if they would not fit in memory."""
+        size = shape[0] * shape[1] * baseline.logits[0].numel() * 4
+        check_size("the logits for your metric", size, "Pass fewer inputs, or use a built-in metric.")
+
     def over_chunks(
         self, parts: Iterable[tuple[Baseline, Iterable[torch.Tensor]]], shape: tuple[int, int], each: bool = False
     ) -> Float[np.ndarray, "patch pair"]:
@@ -123,8 +128,7 @@ class Metric:
             return np.hstack([np.vstack([self.values(one, base).numpy() for one in groups]) for base, groups in parts])
         kept = []  # the function may index by row, so it must see all the rows at once
         for base, groups in parts:
-            size = shape[0] * shape[1] * base.logits[0].numel() * 4
-            check_size("the logits for your metric", size, "Pass fewer inputs, or use a built-in metric.")
+            self.check_logits_size(shape, base)
             kept.append(torch.cat(list(groups)))
         results = (self.function(torch.cat(logits)) for logits in zip(*kept, strict=True))
         return np.array([checked_result(result, shape[1], each) for result in results])

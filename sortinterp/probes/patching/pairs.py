@@ -176,14 +176,14 @@ def same_outputs(
     return np.asarray((first.argmax(axis=-1) == second.argmax(axis=-1)).all(axis=1))
 
 
-def paired_tokens(model: AdaptedModel, clean: Any, corrupted: Any) -> tuple[Tokens, Tokens]:
+def paired_tokens(model: AdaptedModel, clean: Any, corrupted: Any, seed: int = 0) -> tuple[Tokens, Tokens]:
     """The token ids of both sides, row by row. Whatever is left out, `make_pairs` draws."""
     if clean is None and corrupted is not None:
         raise ValueError("corrupted is given without clean. Pass both, or leave both out to have them drawn.")
     if isinstance(clean, Pairs) and corrupted is None:
         clean, corrupted = clean
     elif corrupted is None:
-        clean, corrupted = make_pairs(model, clean)
+        clean, corrupted = make_pairs(model, clean, seed=seed)
     first, second = model.adapter.encode(clean), model.adapter.encode(corrupted)
     check_lengths("clean and corrupted", model.adapter, first, second)
     if len(first) != len(second) and 1 not in (len(first), len(second)):

@@ -210,18 +210,27 @@ class PathExperiment:
     """A model's graph, the pairs on which its edges are replaced, and the metric."""
 
     def __init__(
-        self, model: Any, clean: Any, corrupted: Any, metric: MetricArgument, outputs: Any, direction: str = "noising"
+        self,
+        model: Any,
+        clean: Any,
+        corrupted: Any,
+        metric: MetricArgument,
+        outputs: Any,
+        direction: str = "noising",
+        seed: int = 0,
     ) -> None:
         self.model = probed(model)
         self._noising = checks.one_of("direction", direction, ["noising", "denoising"]) == "noising"
         self.graph = Graph(self.model.network.architecture)
-        self.clean, self.corrupted = paired_tokens(self.model, clean, corrupted)
+        self.clean, self.corrupted = paired_tokens(self.model, clean, corrupted, seed)
         self.metric = Metric(self.model, metric, outputs, self.clean.shape[1])
         self._same = np.zeros(len(self.clean), bool)
+
+    def chunks(self) -> Iterator[slice]:
+        """Slices of the pairs, so small that what every node reads and writes can be kept at once."""
         architecture, length = self.model.network.architecture, self.clean.shape[1]
-        width = len(self.graph.sources) + 2 * len(self.graph.targets)
-        self.floats_each = architecture.n_layers * architecture.activation_floats(length)
-        self.floats_each += length * architecture.d_model * width
+        at_nodes = length * architecture.d_model * (len(self.graph.sources) + 2 * len(self.graph.targets))
+        return chunks(len(self.clean), architecture.n_layers * architecture.activation_floats(length) + at_nodes)
 
     def runner(self, rows: slice) -> tuple[PathRunner, Baseline]:
         """The runner and the baseline for some of the pairs."""
@@ -234,7 +243,7 @@ class PathExperiment:
     def values(
         self, edge_sets: Sequence[Edges], at: list[int] | None = None, each: bool = False, bar: Any = None
     ) -> Float[np.ndarray, "set pair"]:
-        """The metric with each set of edges replaced. `bar` counts the sets."""
+        """The metric with each set of edges replaced. `bar` counts the runs of one pair."""
         count = len(self.clean)
         check_table_size((len(edge_sets), count), 5 if each else 1, "Pass fewer pairs.")
 
@@ -244,7 +253,7 @@ class PathExperiment:
                 if bar is not None:
                     bar.update(logits.shape[0] * logits.shape[1])
 
-        runners = map(self.runner, chunks(count, self.floats_each))
+        runners = map(self.runner, self.chunks())
         parts = ((baseline, counted(runner)) for runner, baseline in runners)
         return self.metric.over_chunks(parts, (len(edge_sets), count), each)
 
