@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
+from scipy.special import bdtrc
 
 from sortinterp.explanations import fitting, rules
 from sortinterp.explanations.explanation import Explanation, percent, run_source
@@ -22,8 +23,7 @@ _DRAWS = 15_000
 _DRAWN_SCORES = 2**19  # inputs times actions
 _MOST_HELD_OUT = 2000
 _FITTED_RUNGS = 4
-_LEAST_FAILURES = 5  # before it is said where they gather
-_LEAST_GROUP = 20  # inputs in a group whose rate of failure is quoted
+_CHANCE = 0.05  # a finding that luck would give more often than this is left out, or said to be weak
 
 
 class Sample(NamedTuple):
@@ -76,8 +76,11 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
         cause = f"none agrees on {agreement * 100:g}% of inputs" if sorts else "it has not learnt to sort"
         headline = f"No short description fits; the nearest is {nearest!r} ({share} agreement)"
         sentences = [f"No short description fits this agent: {cause}.", f"The nearest is that {words}.", measured]
+    count = len(held_out.seen)
+    if fitting_names and _chance_of(round(row.agreement * count), count, row.agreement_null) * len(short) > _CHANCE:
+        sentences.append("With so few inputs and so little choice, a random correct move might do as well.")
     sentences += _where_it_fails(agent, held_out, failures)
-    sentences.append(f"The agent's own accuracy is {percent(accuracy)}, and a random move's {percent(null)}.")
+    sentences.append(f"On these inputs the agent's accuracy is {percent(accuracy)}, and a random move's {null:.0%}.")
     if exact and not fitting_names:
         sentences.append(f"Its votes are exact: {exact[0].words}.")
     if not named:
@@ -167,21 +170,29 @@ def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> lis
         how += f" {second.probability.median():.2f} for the first)"
     where = f"For example, on {list(first.sequence)} the agent plays {names[first.action]} and the description"
     sentences = [f"{how}.", f"{where} {names[first.described_action]}."]
-    inputs = pd.DataFrame(
-        {
-            "need {} move{}": agent.swap_task.distance(sample.states),
-            "have {} correct move{}": sample.correct.sum(axis=1),
-            "end in the token {}": sample.seen[:, -1],
-        }
-    )
-    differs = pd.Series(inputs.index.isin(failures.index))
-    groups = [
-        (rows.mean(), kind.format(value, "s" * (value != 1)), rows)
-        for kind in inputs
-        for value, rows in differs.groupby(inputs[kind])
-        if _LEAST_GROUP <= len(rows) < len(differs)
-    ]
-    if groups and len(failures) >= _LEAST_FAILURES:
-        _, which, rows = max(groups, key=lambda group: group[0])
-        sentences.insert(1, f"They differ most on inputs that {which}: {rows.sum():,} of {len(rows):,}.")
+    differs = np.isin(np.arange(len(sample.seen)), failures.index)
+    groups = _groups(agent.swap_task, sample)
+    chances = {words: _chance_of(differs[rows].sum(), rows.sum(), differs.mean()) for words, rows in groups.items()}
+    which = min(chances, key=chances.__getitem__)
+    if chances[which] * len(groups) < _CHANCE:  # among so many groups, some always stand out a little
+        rows = differs[groups[which]]
+        sentences.insert(1, f"They differ more often on inputs that {which}: {rows.sum():,} of {len(rows):,}.")
     return sentences
+
+
+def _groups(task: SwapTask, sample: Sample) -> dict[str, Bool[np.ndarray, " batch"]]:
+    """Kinds of input, by what is said of them."""
+    groups = {f"end in the token {token}": sample.seen[:, -1] == token for token in range(task.n_tokens)}
+    for words, counts in {
+        "need {} move": task.distance(sample.states),
+        "have {} correct move": sample.correct.sum(1),
+    }.items():
+        low, high = np.quantile(counts, [0.25, 0.75], method="nearest").tolist()
+        groups[words.format(f"at most {low}") + "s" * (low != 1)] = counts <= low
+        groups[words.format(f"at least {high}") + "s" * (high != 1)] = counts >= high
+    return groups
+
+
+def _chance_of(hits: int, trials: int, rate: float) -> float:
+    """The chance of so many hits or more."""
+    return float(bdtrc(hits - 1, trials, rate))

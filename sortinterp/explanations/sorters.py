@@ -73,8 +73,12 @@ def explain_sorter(model: AdaptedModel, *, agreement: float, seed: int, progress
         sentences = [f"This model sorts by {best!r}: {by_name[best].words}."]
     else:
         headline = "No candidate algorithm fits"
-        cause = "none predicts its output under intervention" if sorted_share >= agreement else "it does not sort"
-        sentences = [f"{headline} this model: {cause} on {agreement * 100:g}% of inputs."]
+        cause = f"none predicts its output on {agreement * 100:g}% of interventions"
+        sentences = [
+            f"{headline} this model: {cause if sorted_share >= agreement else 'it does not sort well enough'}."
+        ]
+        if not sorted_share and not isinstance(model, Sorter):
+            sentences.append("If it chooses swaps, pass it to sortinterp.Agent.from_model first.")
     for each in ladder.sort_values("fits", ascending=False, kind="stable").itertuples():
         sentences += _findings(by_name[str(each.name)], each, table[table.name == each.name], agreement)
     sentences.append(f"With no intervention, the model sorts {percent(sorted_share)} of {len(inputs):,} inputs.")

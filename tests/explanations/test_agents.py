@@ -69,6 +69,7 @@ def test_a_random_table_of_correct_moves_gets_no_description_and_agrees_as_the_n
     assert found.best is None
     rules = found.ladder[found.ladder.numbers == 0]
     np.testing.assert_allclose(rules.agreement, rules.agreement_null, atol=0.04)
+    assert "end in the token" not in " ".join(found.sentences)  # the table has no such pattern
     with pytest.raises(ValueError, match="no description fits"):
         found.source()
     assert len(found.failures) == round((1 - found.ladder.agreement.max()) * len(found.inputs))
@@ -111,6 +112,18 @@ def test_a_linear_policy_is_recovered_where_no_named_rule_fits():
     space = {}
     exec(found.source(), space)
     np.testing.assert_allclose(space["KEY"], key / key[-1] * 6, atol=0.1)
+
+
+def test_the_sentences_say_where_a_rule_fails_and_when_its_fit_may_be_luck():
+    task = si.SwapTask(7)
+    first, last = rule("first", task), rule("last", task)
+    found = si.explain(
+        si.Agent.from_policy(lambda x: np.where(x[:, -1:] == 3, last(x), first(x)), task=task), agreement=0.8
+    )
+    assert found.best == "first"
+    assert "more often on inputs that end in the token 3" in " ".join(found.sentences)
+    assert "might do as well" not in " ".join(found.sentences)
+    assert "might do as well" in " ".join(si.explain(si.reference_agent(3)).sentences)
 
 
 def test_the_shortest_tasks_and_deep_agents_are_explained():
