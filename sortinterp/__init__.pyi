@@ -35,6 +35,7 @@ from .probes.weights.compression import low_rank as low_rank
 from .probes.weights.compression import prune as prune
 from .probes.weights.compression import quantize as quantize
 from .proofs.certificates import certify as certify
+from .proofs.certificates import check_proof as check_proof
 from .proofs.repair import repair as repair
 from .rasp.tracr_import import from_tracr as from_tracr
 from .sweeps.measure import measure as measure

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
 from sortinterp.models.folding import fold, folding_obstacle
+from sortinterp.models.network import check_finite
 from sortinterp.probes.hooks import probed_agent
 from sortinterp.probes.tables import long_table
 from sortinterp.progress import progress_bar
+from sortinterp.proofs.checker import proves
 from sortinterp.proofs.search import CounterexampleSearch, climb_from_samples
 from sortinterp.tasks.permutations import MAX_LISTED_LENGTH, permutation_chunks
 
@@ -39,6 +41,9 @@ class Certificate:
             as small as float32's rounding, another device or precision may choose otherwise. Inputs that were not
             run may have a lower one.
         completed: The share of the proof that was done: of the inputs for enumeration, of the cases for the solver.
+        proof: The kind of proof, where the agent holds. `"exact"`: `bounds` have been checked in exact arithmetic.
+            `"floating-point"`: it rests on running the agent, on every input or on some where two logits tie.
+        bounds: The steps of an exact proof, as JSON values, for `check_proof`; otherwise None.
     """
 
     holds: bool | None
@@ -47,6 +52,8 @@ class Certificate:
     checked: int
     margin: float
     completed: float
+    proof: str | None = None
+    bounds: list[Any] | None = field(default=None, repr=False, hash=False)
 
     def __bool__(self) -> bool:
         return self.holds is True
@@ -67,8 +74,9 @@ def certify(
     """Prove that an agent's move is right on every unsorted permutation, or find one on which it is wrong.
 
     Up to length 10 every permutation is run, and any hooks on the model act. Beyond that, a quick search for a
-    counterexample comes first, and then a mixed-integer solver, which needs adjacent swaps, one layer, one head
-    and no hooks. A task with noise or hidden items is refused, since no agent is right on every observation.
+    counterexample comes first, and then a solver, whose proof is checked in exact arithmetic. It needs adjacent
+    swaps, one layer, one head and no hooks. A task with noise or hidden items is refused, since no agent is right on
+    every observation.
 
     Args:
         agent: An agent, or a `HookedTransformer` of the shape of one.
@@ -83,12 +91,40 @@ def certify(
         >>> certificate.holds, certificate.checked
         (True, 719)
         >>> certificate = si.certify(si.reference_agent(length=12))
-        >>> certificate.holds, certificate.method
-        (True, 'solver')
+        >>> certificate.holds, certificate.method, certificate.proof
+        (True, 'solver', 'exact')
     """
     subject = probed_agent(agent)
     methods, deadline, workers = chosen_methods(subject, method), deadline_after(time_limit), checked_workers(workers)
     return certify_by(subject, methods, deadline, workers, progress)
+
+
+def check_proof(agent: Any, bounds: Any) -> bool:
+    """Whether `bounds` prove, in exact arithmetic and with no solver, that an agent is right on every input.
+
+    False says only that these bounds do not prove it, as after a change to the weights.
+
+    Args:
+        agent: An agent that the solver of `certify` serves.
+        bounds: A `Certificate`, or its `bounds`, which can be kept as JSON.
+
+    Example:
+        >>> agent = si.reference_agent(length=5)
+        >>> bounds = si.certify(agent, method="solver").bounds
+        >>> si.check_proof(agent, bounds), si.check_proof(si.quantize(agent, bits=2), bounds)
+        (True, False)
+    """
+    subject, bounds = probed_agent(agent), bounds.bounds if isinstance(bounds, Certificate) else bounds
+    if obstacle := _solver_obstacle(subject):
+        raise ValueError(f"bounds cannot prove this agent: {obstacle}. See sortinterp.certify for other methods.")
+    remedy = 'Pass those of sortinterp.certify(agent, method="solver"), for an agent that holds.'
+    if not isinstance(bounds, list | tuple) or len(bounds) != subject.length:
+        raise ValueError(f"bounds must be a list with an entry for each of the {subject.length} tokens. {remedy}")
+    check_finite(weights := subject.network.weights())
+    try:
+        return proves(weights, bounds)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"these bounds are damaged ({error!r}). {remedy}") from error
 
 
 def chosen_methods(agent: Agent, method: str | None = None) -> tuple[str, ...]:
@@ -140,20 +176,32 @@ def certify_by(
     agent: Agent, methods: tuple[str, ...], deadline: float, workers: int | None, progress: bool | None
 ) -> Certificate:
     """`certify`, with its arguments already checked."""
-    search, completed = CounterexampleSearch(agent.swap_task, agent.policy()), 0.0
+    search, completed, bounds = CounterexampleSearch(agent.swap_task, agent.policy()), 0.0, None
     for method in methods:
         if method == "enumeration":
             completed = _enumerate(search, agent.length, deadline, progress)
         elif method == "search":
             climb_from_samples(search, lambda: time.monotonic() >= deadline)
         else:
-            from sortinterp.proofs.milp import prove  # SciPy's optimisers are slow to import
-
-            completed = prove(fold(agent), search, deadline, workers, progress)
+            completed, bounds = _solve(agent, search, deadline, workers, progress)
         if search.counterexample is not None:
             break
     holds = False if search.counterexample is not None else (completed == 1 or None)
-    return Certificate(holds, search.counterexample, method, search.checked, search.margin, completed)
+    proof = "exact" if bounds else "floating-point" if holds else None
+    return Certificate(holds, search.counterexample, method, search.checked, search.margin, completed, proof, bounds)
+
+
+def _solve(
+    agent: Agent, search: CounterexampleSearch, deadline: float, workers: int | None, progress: bool | None
+) -> tuple[float, list[Any] | None]:
+    """The share of the cases that the solver closed, and the bounds if the checker accepts them."""
+    from sortinterp.proofs.solver import prove  # SciPy's optimisers are slow to import
+
+    n, closed = agent.length, prove(fold(agent), search, deadline, workers, progress)
+    if len(closed) < n * (n - 1):
+        return len(closed) / (n * (n - 1)), None
+    bounds = [[closed[last, action] for action in range(n - 1)] for last in range(n)]
+    return 1.0, bounds if proves(agent.network.weights(), bounds) else None
 
 
 def _enumerate(search: CounterexampleSearch, length: int, deadline: float, progress: bool | None) -> float:
