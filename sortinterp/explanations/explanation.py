@@ -15,9 +15,9 @@ from jaxtyping import Int
 
 from sortinterp import checks
 from sortinterp.models.agent import with_task
-from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.models.sorter import Sorter, recorded_task
+from sortinterp.models.transformer_lens import is_hooked_transformer
 from sortinterp.tasks.sequence import SequenceTask
 
 

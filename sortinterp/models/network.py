@@ -12,7 +12,6 @@ from sortinterp import checks
 from sortinterp.models import changes
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.transformer_lens import build_module, read_weights
-from sortinterp.models.transformer_lens import is_hooked_transformer as is_hooked_transformer
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer

@@ -14,8 +14,9 @@ from sortinterp.files import PathLike
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.changes import first_hook
-from sortinterp.models.network import Network, check_finite, is_hooked_transformer
+from sortinterp.models.network import Network, check_finite
 from sortinterp.models.storage import ModelFile, write_model_file
+from sortinterp.models.transformer_lens import is_hooked_transformer
 
 if TYPE_CHECKING:
     import torch

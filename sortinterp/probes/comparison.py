@@ -13,9 +13,9 @@ from jaxtyping import Float, Int, Shaped
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent, as_agent, with_task
-from sortinterp.models.network import is_hooked_transformer
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.models.sorter import Sorter
+from sortinterp.models.transformer_lens import is_hooked_transformer
 from sortinterp.probes.evaluation import evaluate
 from sortinterp.probes.hooks import head_labels, input_chunks, probed, run, untrained
 from sortinterp.probes.patching.sites import sites_of

@@ -31,7 +31,8 @@ class CudaEngine:
         self._jobs = np.array([(agent, start.steps, start.adam_steps) for agent, start in enumerate(starts)], np.int64)
         self.arrays: list[dict[str, Any]] = []
         self._chip_bytes: list[int] = []
-        arena, of_tasks, constant = Arena(), dict[tuple[SwapTask, str], dict[str, Span]](), []
+        arena, of_tasks = Arena(), dict[tuple[SwapTask, str], dict[str, Span]]()
+        constant: list[tuple[Span, np.ndarray]] = []
         for run in runs:
             assert isinstance(run.task, SwapTask)
             if (key := (run.task, run.settings.reward)) not in of_tasks:
@@ -87,8 +88,8 @@ class CudaEngine:
             (len(agents), updates, len(MEASURES)), np.nan, dtype=torch.float32, device=self._device.name
         )
         with np.errstate(over="ignore"):  # a rate too large for float32 diverges
-            given = self._jobs[list(agents)][order], learning_rates[order].astype(np.float32)
-        buffers = [self._table, self._memory, *map(self._uploaded, given), history]
+            jobs, rates = self._jobs[list(agents)][order], learning_rates[order].astype(np.float32)
+        buffers = [self._table, self._memory, self._uploaded(jobs), self._uploaded(rates), history]
         self._device.launch(len(agents), max(self._chip_bytes[agent] for agent in agents), buffers, updates)
         for agent in agents:
             settings = self._runs[agent].settings
