@@ -19,6 +19,7 @@ _STEPS = ("steps", "snapshots")
 _SIZES = ("length", "d_model", "d_head", "n_layers", "n_heads")
 _WRAPPED = re.compile(r"(?:(?:np\.|torch\.)?(?:array|tensor))?[\[({]\s*(.*?)\s*[\])}]|[\"'](.*)[\"']", re.DOTALL)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}](?=\d{3}\b)")
 _NUMERIC_WORD = re.compile(r"[\[(]?(?:\.?\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
 _RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
@@ -82,6 +83,7 @@ def values(name: str, text: str) -> list[Any]:
     """The values of a setting, from `32`, `2,4,8`, `2 4 8`, `[2, 4, 8]`, `1M,2M` or the inclusive range `0-9`."""
     if name == "moves":
         return _move_sets(text)
+    text = _SPACED_THOUSANDS.sub(",", text)
     bare = re.sub(r"(?<=\d) ?(-|\.\.) ?(?=\d)", r"\1", re.sub(r"(?i)(?<=\d) (?=[kmb]\b)", "", _bare(text)))
     pieces = [bare] if _THOUSANDS.fullmatch(bare) and " 0" in bare else re.split(r",? ", bare.replace(";", " "))
     found = [value for piece in pieces for word in _split_commas(name, piece) for value in _expanded(name, word)]
@@ -142,6 +144,8 @@ def _expanded(name: str, word: str) -> Sequence[Any]:
         return range(first, last + 1)
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}|0\d\d", word) and name in _STEPS:
         raise ValueError(f"{word!r} in {name} may be a group of thousands. Write them as 250k or 250_000.")
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", word):  # left as text, which the check of a whole number refuses
+        return [word]
     return [_WORDS.get(word.lower(), _number(word.strip("'\"")))]
 
 

@@ -163,3 +163,11 @@ def test_moves_are_names_or_lists_of_permutations():
 def test_a_second_choice_is_not_taken_for_the_folder(option):
     *joined, folder = typed.with_lists_joined(["sweep", *option.split(), "runs"])
     assert (joined[-1].split()[-2:], folder) == (option.split()[-2:], "runs")
+
+
+@pytest.mark.parametrize("text", ["2.000", "1\N{NO-BREAK SPACE}500", "12\N{NARROW NO-BREAK SPACE}500"])
+def test_a_spreadsheets_thousands_never_become_a_small_number(text):
+    with pytest.raises(ValueError, match="max_episode_steps"):
+        [checks.whole("max_episode_steps", each) for each in typed.values("max_episode_steps", text)]
+    assert checks.real("vf_coef", typed.one_value("vf_coef", "1.000")) == 1
+    assert typed.values("max_episode_steps", "2\N{NO-BREAK SPACE}000") == [2000]
