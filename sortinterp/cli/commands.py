@@ -85,9 +85,12 @@ def _new_training(
     (planned,) = plan_grid(run_kind(kind), settings, engine, device)
 
     def run() -> Any:
+        done: dict[int, Any] = {}
         with progress_bar(planned.run.steps, "training", "step", progress) as bar:
-            (model,) = run_kind(kind).train([planned.run], lambda steps: bar.update(min(steps, bar.total - bar.n)))
-        if isinstance(model, Exception):
+            run_kind(kind).train(
+                [planned.run], lambda steps: bar.update(min(steps, bar.total - bar.n)), done.setdefault
+            )
+        if isinstance(model := done[0], Exception):
             raise model
         if isinstance(model, si.Agent) and never_sorted(model):
             warnings.warn(NEVER_SORTED, NeverSortedWarning, stacklevel=1)

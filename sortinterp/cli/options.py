@@ -14,7 +14,9 @@ from sortinterp.training.ppo.settings import PPOSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or the name of a pretrained model.")]
 Kind = Annotated[str, typer.Option(metavar="NAME", help="agent or sorter.")]
-Engine = Annotated[str | None, typer.Option(metavar="NAME", help="kernel or torch.  [default: the faster that fits]")]
+Engine = Annotated[
+    str | None, typer.Option(metavar="NAME", help="kernel, cuda or torch.  [default: the fastest that fits]")
+]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.  [default: cpu]")]
 Workers = Annotated[str | None, typer.Option(metavar="N", help="Runs to train at once.  [default: one a core]")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import hashlib
 import itertools
 import math
@@ -121,7 +120,7 @@ def plan_grid(
 def _plan(
     kind: RunKind, point: Settings, snapshots: Sequence[int], engine: str | None, device: str | None, remote: bool
 ) -> Any:
-    if remote and device and re.fullmatch(r"cuda(:\d+)?", device) and engine in (None, "torch"):
+    if remote and device and re.fullmatch(r"cuda(:\d+)?", device):
         # A cluster's login node seldom has a GPU. A worker without one fails its run, with the reason.
-        return dataclasses.replace(kind.plan(point, snapshots, "torch", "cpu"), device=device)
+        return kind.on_remote_gpu(kind.plan(point, snapshots, "torch", "cpu"), engine, device)
     return kind.plan(point, snapshots, engine, device)

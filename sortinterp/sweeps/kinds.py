@@ -24,7 +24,14 @@ from sortinterp.tasks.sequence import SequenceTask
 from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import TrainingDiverged, checked_device, checked_snapshots
 from sortinterp.training.ppo.driver import populations, train_population
-from sortinterp.training.ppo.runs import NEVER_SORTED, AgentRun, NeverSortedWarning, never_sorted, plan_run
+from sortinterp.training.ppo.runs import (
+    NEVER_SORTED,
+    AgentRun,
+    NeverSortedWarning,
+    chosen_engine,
+    never_sorted,
+    plan_run,
+)
 from sortinterp.training.ppo.settings import PPOSettings
 from sortinterp.training.sorters.driver import initial_sorter, train_from
 from sortinterp.training.sorters.settings import SorterSettings
@@ -32,9 +39,11 @@ from sortinterp.training.sorters.settings import SorterSettings
 if TYPE_CHECKING:
     import pandas as pd
 
-    from sortinterp.models.trained import TrainedModel
-
 Settings = dict[str, Any]
+OnSteps = Callable[[int], object]
+"""Takes the steps done since its last call, often. It raises to cancel."""
+OnDone = Callable[[int, Any], object]
+"""Takes a run's index as the run ends, with its model or the error that ended it."""
 
 
 class RunKind:
@@ -76,13 +85,18 @@ class RunKind:
         """The run's value for each of `defaults`, as checked JSON scalars."""
         raise NotImplementedError
 
-    def train(self, runs: Sequence[Any], on_steps: Callable[[int], None] | None) -> Sequence[TrainedModel | Exception]:
-        """Train one group. Call `on_steps` often with the steps done since the last call: it raises to cancel."""
+    def train(self, runs: Sequence[Any], on_steps: OnSteps, on_done: OnDone) -> None:
+        """Train one of `groups`."""
         raise NotImplementedError
 
     def score(self, model: Any) -> dict[str, Any]:
         """The model's columns in the result table, as JSON scalars."""
         raise NotImplementedError
+
+    def on_remote_gpu(self, run: Any, engine: str | None, device: str) -> Any:
+        """A run that was planned for torch on the CPU, moved to a GPU that only a cluster's workers have."""
+        checks.one_of(f"a {self.name}'s engine", engine, [None, "torch"])
+        return dataclasses.replace(run, device=device)
 
     def task_settings(self, task: Any) -> Settings:
         """The settings that `task=` stands for."""
@@ -150,17 +164,22 @@ class AgentRuns(RunKind):
         task = {name: _as_text(getattr(run.task, name)) for name in _AGENT_TASK}
         return shape | {"steps": run.steps, "seed": run.seed} | vars(run.settings) | task
 
-    def train(self, runs: Sequence[AgentRun], on_steps: Callable[[int], None] | None) -> Sequence[Agent | Exception]:
-        return train_population(list(runs), on_steps)
+    def train(self, runs: Sequence[AgentRun], on_steps: OnSteps, on_done: OnDone) -> None:
+        train_population(list(runs), on_steps, on_done)
 
     def score(self, model: Agent) -> dict[str, Any]:
         return evaluate(model).to_dict() | {"ever_sorted": not never_sorted(model)}
+
+    def on_remote_gpu(self, run: AgentRun, engine: str | None, device: str) -> AgentRun:
+        return dataclasses.replace(run, engine=chosen_engine(engine, run.architecture, run.task, device), device=device)
 
     def groups(self, runs: Sequence[AgentRun], workers: int) -> list[list[AgentRun]]:
         return populations(list(runs), workers)
 
     def threads(self, runs: Sequence[AgentRun], cores: int) -> int:
-        return cores if all(run.engine == "kernel" for run in runs) else 1  # torch spreads a population by itself
+        return (
+            cores if all(run.engine == "kernel" for run in runs) else 1
+        )  # the other engines spread a group themselves
 
     def review(self, table: pd.DataFrame) -> None:
         if "ever_sorted" in table and (count := int(table.ever_sorted.eq(False).sum())):
@@ -226,8 +245,9 @@ class SorterRuns(RunKind):
     def checksums(self, run: SorterRun) -> dict[str, int]:
         return {repr(run.task): _checksum(run.task)} if any(map(callable, run.task.targets.values())) else {}
 
-    def train(self, runs: Sequence[SorterRun], on_steps: Callable[[int], None] | None) -> list[Sorter | Exception]:
-        return [_trained(run, on_steps) for run in runs]
+    def train(self, runs: Sequence[SorterRun], on_steps: OnSteps, on_done: OnDone) -> None:
+        for index, run in enumerate(runs):
+            on_done(index, _trained(run, on_steps))
 
     def score(self, model: Sorter) -> dict[str, Any]:
         last = {name: float(model.training.history[name][-1]) for name in ("loss", "sparsity", "residual_size")}
@@ -251,7 +271,7 @@ def _checksum(task: SequenceTask) -> int:
     return zlib.crc32(json.dumps(answers).encode())
 
 
-def _trained(run: SorterRun, on_steps: Callable[[int], None] | None) -> Sorter | Exception:
+def _trained(run: SorterRun, on_steps: OnSteps) -> Sorter | Exception:
     start = initial_sorter(run.architecture, run.seed, run.settings, run.task)
     try:
         return train_from(start, run.steps, snapshots=run.snapshots, device=run.device, on_steps=on_steps)

@@ -21,9 +21,10 @@ from sortinterp.sweeps import workers as parallel
 from sortinterp.sweeps.folder import SweepFolder, with_full_paths
 from sortinterp.sweeps.grid import Planned, plan_grid
 from sortinterp.sweeps.kinds import AGENTS, SORTERS, run_kind
-from sortinterp.sweeps.workers import Outcome, train_group
+from sortinterp.sweeps.workers import Outcome, group_outcomes, train_group
 
 _RESULTS_EVERY_SECONDS = 10.0
+_MOST_RUNS_A_TASK = 128  # on a cluster: about a block for each multiprocessor of a large GPU, and work for other GPUs
 
 
 class FailedRunsWarning(UserWarning):
@@ -112,7 +113,10 @@ def sweep_grids(path: PathLike, kind: str, grids: Sequence[Mapping[str, Any]], r
         name, error = next(iter(errors.items()))
         message = f"{len(errors)} of {len(planned)} runs failed; the table's error column has each reason. {name}: "
         checks.warn(message + error, FailedRunsWarning)
-    _warn_of_other_hardware(table, planned[0].run, resources)
+    trained = {each.name for each in missing}
+    _warn_of_other_hardware(
+        folder.table(each.name for each in planned if each.name not in trained), planned[0].run, resources
+    )
     folder.kind.review(table)
     return table
 
@@ -185,28 +189,32 @@ class _Training:
             if not got:  # another process is training it: come back later, in case that process dies
                 return False
             if missing := [each for each in group if not self._folder.has(each)]:
-                self._save(missing, train_group(self._folder.kind.name, missing, on_steps))
-        self._count(steps=left, finished=len(group))
+                train_group(self._folder.kind.name, missing, on_steps, self._save)
+        self._count(steps=left, finished=len(group) - len(missing))
         return True
 
     def _remotely(self) -> None:
         executor = self._resources.executor
-        groups = self._groups(1, device="cpu")  # the workers' GPUs cannot be measured from here: keep groups small
-        job = functools.partial(train_group, self._folder.kind.name)
+        groups = [
+            group[first : first + _MOST_RUNS_A_TASK]
+            for group in self._groups(1, device="cpu")  # the workers' GPUs cannot be measured from here
+            for first in range(0, len(group), _MOST_RUNS_A_TASK)
+        ]
+        job = functools.partial(group_outcomes, self._folder.kind.name)
         with contextlib.closing(parallel.on_executor(executor, job, len(groups), groups.__getitem__)) as results:
             for index, result in results:
                 group = groups[index]
-                self._save(
-                    group, [Outcome.failure(result)] * len(group) if isinstance(result, BaseException) else result
-                )
-                self._count(steps=sum(each.run.steps for each in group), finished=len(group))
+                outcomes = [Outcome.failure(result)] * len(group) if isinstance(result, BaseException) else result
+                for planned, outcome in zip(group, outcomes, strict=True):
+                    self._save(planned, outcome)
+                self._count(steps=sum(each.run.steps for each in group))
                 self._tick()
 
-    def _save(self, group: Sequence[Planned], outcomes: Sequence[Outcome]) -> None:
-        for planned, outcome in zip(group, outcomes, strict=True):
-            self._folder.save(planned, outcome)
-            if outcome.error is not None:
-                self._errors[planned.name] = outcome.error
+    def _save(self, planned: Planned, outcome: Outcome) -> None:
+        self._folder.save(planned, outcome)
+        if outcome.error is not None:
+            self._errors[planned.name] = outcome.error
+        self._count(steps=0, finished=1)
 
     def _count(self, steps: int, finished: int = 0) -> None:
         with self._counting:

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 from threadpoolctl import threadpool_limits
 
+from sortinterp.cores import available_cores
 from sortinterp.models.storage import to_bytes
 from sortinterp.sweeps.grid import Planned
-from sortinterp.sweeps.kinds import RunKind, run_kind
+from sortinterp.sweeps.kinds import OnSteps, RunKind, run_kind
+from sortinterp.training.common import checked_device
 
 ATTEMPTS = 3  # on an executor, for a task whose worker is lost
 _IN_FLIGHT = 2048
@@ -141,15 +143,48 @@ def one_line(error: BaseException) -> str:
 
 
 def train_group(
-    kind_name: str, group: Sequence[Planned], on_steps: Callable[[int], None] | None = None
-) -> list[Outcome]:
-    """An outcome for each run. No fault of a run is raised, so that the other runs go on."""
-    kind = run_kind(kind_name)
-    try:
-        models = kind.train([planned.run for planned in group], on_steps)
-    except Exception as error:
-        return [Outcome.failure(error)] * len(group)
-    return [_scored(kind, planned, model) for planned, model in zip(group, models, strict=True)]
+    kind_name: str, group: Sequence[Planned], on_steps: OnSteps, on_outcome: Callable[[Planned, Outcome], None]
+) -> None:
+    """Train runs together, and hand over each one's outcome as it ends. A run's fault is its outcome, never raised.
+
+    Other threads score the runs and call `on_outcome`, so that a GPU goes on training the rest meanwhile.
+    """
+    kind, ended, errors = run_kind(kind_name), set[int](), list[BaseException]()
+
+    def hand_over(planned: Planned, model: Any) -> None:
+        try:
+            on_outcome(planned, _scored(kind, planned, model))
+        except BaseException as error:
+            errors.append(error)
+
+    def on_done(index: int, model: Any) -> None:
+        ended.add(index)
+        scorers.submit(hand_over, group[index], model)
+
+    def on_steps_unless_stopped(steps: int) -> None:
+        if errors:
+            raise Cancelled
+        on_steps(steps)
+
+    with concurrent.futures.ThreadPoolExecutor(available_cores()) as scorers:
+        try:
+            kind.train([planned.run for planned in group], on_steps_unless_stopped, on_done)
+        except Exception as error:
+            for index in set(range(len(group))) - ended:
+                on_done(index, error)
+        except Cancelled:
+            if not errors:
+                raise
+    if errors:
+        raise errors[0]
+
+
+def group_outcomes(kind_name: str, group: Sequence[Planned]) -> list[Outcome]:
+    """Train runs together and return all their outcomes at the end, as a worker of a cluster must."""
+    checked_device(group[0].run.device)  # the machine that planned the runs could not
+    found: dict[str, Outcome] = {}
+    train_group(kind_name, group, lambda steps: None, lambda planned, outcome: found.update({planned.name: outcome}))
+    return [found[planned.name] for planned in group]
 
 
 def _scored(kind: RunKind, planned: Planned, model: Any) -> Outcome:

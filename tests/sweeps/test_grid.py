@@ -57,8 +57,9 @@ def test_snapshots_are_no_axis_and_each_run_takes_those_that_it_reaches():
 
 
 def test_the_machine_that_submits_to_a_cluster_needs_no_gpu():
-    (planned,) = plan_grid(AGENTS, {}, None, "cuda", remote=True)
-    assert (planned.run.engine, planned.run.device) == ("torch", "cuda")
+    planned = plan_grid(AGENTS, {"n_layers": [1, 3]}, None, "cuda", remote=True)
+    assert [(each.run.engine, each.run.device) for each in planned] == [("cuda", "cuda"), ("torch", "cuda")]
+    assert plan_grid(AGENTS, {}, "torch", "cuda", remote=True)[0].run.engine == "torch"
 
 
 def test_a_single_precision_number_names_the_run_that_it_prints_as():

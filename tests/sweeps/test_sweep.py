@@ -36,7 +36,7 @@ def folder(first, tmp_path):
 def work(monkeypatch):
     """The runs that are trained and the models that are scored."""
     done, train, score = {"trained": [], "scored": []}, AGENTS.train, AGENTS.score
-    monkeypatch.setattr(AGENTS, "train", lambda runs, on_steps: done["trained"].extend(runs) or train(runs, on_steps))
+    monkeypatch.setattr(AGENTS, "train", lambda runs, *rest: done["trained"].extend(runs) or train(runs, *rest))
     monkeypatch.setattr(AGENTS, "score", lambda model: done["scored"].append(model) or score(model))
     return done
 
@@ -110,8 +110,9 @@ class LosingExecutor(Executor):
     def submit(self, function, *arguments):
         future, self.losses = Future(), self.losses - 1
         if self.losses < 0:
-            future.set_result(function(*arguments))
-        elif self.losses % 2:
+            with ThreadPoolExecutor(1) as worker:
+                return worker.submit(function, *arguments)
+        if self.losses % 2:
             future.cancel()
         else:
             future.set_exception(ConnectionError("the worker died"))
@@ -191,7 +192,7 @@ def test_a_full_disk_stops_the_sweep(tmp_path, work, monkeypatch):
 
 
 def test_a_worker_without_the_gpu_fails_its_runs_and_nothing_trains_on_the_cpu(tmp_path):
-    with pytest.warns(FailedRunsWarning, match="4 of 4 runs failed"):
+    with pytest.warns(FailedRunsWarning, match="4 of 4 runs failed.*torch .* finds"):
         runs = si.sweep(tmp_path, executor=LosingExecutor(0), device="cuda:99", **GRID)
     assert (set(runs.device), runs.path.isna().all()) == ({"cuda:99"}, True)
 
@@ -202,3 +203,29 @@ def test_sorters_sweep_and_report_like_agents(tmp_path):
     )
     assert runs.sequence_accuracy.tolist() == [si.evaluate(si.load(path)).sequence_accuracy for path in runs.path]
     assert "Sequence accuracy against l1" in si.report(tmp_path).read_text()
+
+
+def test_runs_that_ended_are_kept_when_their_group_then_fails(tmp_path, monkeypatch):
+    train = AGENTS.train
+
+    def train_one_and_fail(runs, *rest):
+        train(runs[:1], *rest)
+        raise RuntimeError("the device is lost")
+
+    monkeypatch.setattr(AGENTS, "groups", lambda runs, workers: [runs])
+    monkeypatch.setattr(AGENTS, "train", train_one_and_fail)
+    with pytest.warns(FailedRunsWarning, match="3 of 4 runs failed.*device is lost"):
+        assert si.sweep(tmp_path, **GRID).path.notna().tolist() == [True, False, False, False]
+
+
+def test_a_full_disk_stops_a_group_that_is_still_training(tmp_path, monkeypatch):
+    train = AGENTS.train
+
+    def refuse(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(AGENTS, "groups", lambda runs, workers: [runs])
+    monkeypatch.setattr(AGENTS, "train", lambda runs, *rest: [train([run], *rest) for run in runs])
+    monkeypatch.setattr(SweepFolder, "save", refuse)
+    with pytest.raises(OSError, match="No space"):
+        si.sweep(tmp_path, length=3, steps=[1024, 10**11])

@@ -57,7 +57,7 @@ def unbroken(tmp_path_factory):
 @pytest.fixture
 def trained(monkeypatch):
     runs, train = [], AGENTS.train
-    monkeypatch.setattr(AGENTS, "train", lambda group, on_steps: runs.extend(group) or train(group, on_steps))
+    monkeypatch.setattr(AGENTS, "train", lambda group, *rest: runs.extend(group) or train(group, *rest))
     return runs
 
 
@@ -73,10 +73,10 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_the_same_call_ends_it(unbrok
 def test_two_processes_share_one_folder_and_its_work(unbroken, tmp_path, trained, monkeypatch):
     train = AGENTS.train
 
-    def train_beside_the_other(group, on_steps):
+    def train_beside_the_other(group, *rest):
         other.send_signal(signal.SIGCONT)
         wait_until(lambda: len(models(tmp_path)) > len(before))
-        return train(group, on_steps)
+        return train(group, *rest)
 
     monkeypatch.setattr(AGENTS, "train", train_beside_the_other)
     with sweeping(tmp_path, *OPTIONS, "--workers", "1") as other:
