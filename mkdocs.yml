@@ -76,6 +76,7 @@ nav:
   - Guide:
       - Models:
           - training.md
+          - tasks.md
           - long-sequences.md
           - sorters.md
           - rasp.md

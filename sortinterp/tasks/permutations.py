@@ -88,10 +88,10 @@ def is_sorted(tokens: Int[np.ndarray, "batch length"]) -> Bool[np.ndarray, " bat
 
 
 def inversions(tokens: Int[np.ndarray, "batch length"]) -> Int[np.ndarray, " batch"]:
-    """The number of pairs out of order in each row: the fewest adjacent swaps that sort it."""
-    count = np.zeros(len(tokens), np.int64)
+    """The number of pairs out of order in each permutation: the fewest adjacent swaps that sort it."""
+    by_position, count = np.ascontiguousarray(tokens.T, np.int8), np.zeros(len(tokens), np.int64)
     for position in range(tokens.shape[1] - 1):
-        count += (tokens[:, position + 1 :] < tokens[:, position, None]).sum(axis=1)
+        count += (by_position[position + 1 :] < by_position[position]).sum(axis=0, dtype=np.int8)
     return count
 
 
