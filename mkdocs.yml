@@ -84,6 +84,7 @@ nav:
       - Analysis:
           - metrics.md
           - probes.md
+          - proofs.md
           - compression.md
           - views.md
       - Many runs:

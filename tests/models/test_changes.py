@@ -5,13 +5,14 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.utils import prune
 from transformer_lens import HookedTransformer
 from transformer_lens.components import Unembed
 
 import sortinterp as si
+from sortinterp.probes.agents.votes import votes_obstacle
 from tests.helpers import random_agent
 
 
@@ -56,6 +57,7 @@ def real_logits(model, tokens):
     st.integers(1, 3),
     st.integers(0, 99),
 )
+@example("weights", {"moves": "any", "hidden": 0.3}, 1, 0)
 def test_every_shortcut_equals_the_hooked_transformer(change, fields, heads, seed):
     task = si.SwapTask(4, **fields)
     shape = {"n_heads": heads, "d_vocab": task.n_tokens, "d_vocab_out": task.n_actions}
@@ -72,6 +74,22 @@ def test_every_shortcut_equals_the_hooked_transformer(change, fields, heads, see
         (CHANGES | HARMLESS)[change](model.model)
         np.testing.assert_allclose(quick(), model.adapter.outputs(real_logits(model.model, tokens)), atol=1e-4)
         assert (model.network.alteration() is None) == (change in HARMLESS)
+    assert_probes_equal_the_model(agent, seen, task.sample(generator, 30), change)
+
+
+def assert_probes_equal_the_model(agent, seen, states, change):
+    """The probes' own shortcuts: attention, votes and the causal tests from the folded tables."""
+    logits, cache = agent.model.run_with_cache(torch.as_tensor(seen))
+    rows = si.attention_rows(agent, seen)
+    for column, site in [("score", "attn_scores"), ("pattern", "pattern")]:
+        np.testing.assert_allclose(rows[column], cache[site, 0][:, :, -1].ravel(), atol=1e-4)
+    assert (votes_obstacle(agent) is None) == (change in HARMLESS and agent.model.cfg.n_heads == 1)
+    if votes_obstacle(agent) is None:
+        np.testing.assert_array_equal(si.votes(agent).tally(seen).argmax(axis=1), logits[:, -1].argmax(dim=1))
+    if change == "weights":
+        folded = si.causal_tests(agent, states)
+        with agent.model.hooks([("hook_embed", lambda value, hook: None)]):
+            assert si.causal_tests(agent, states).equals(folded)
 
 
 def test_a_changed_scale_is_scored_and_refuted_as_the_real_model_is():

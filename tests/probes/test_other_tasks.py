@@ -189,6 +189,22 @@ def test_a_policy_is_scored_and_proved_but_has_no_activations():
             probe(agent)
 
 
+def test_a_stable_baselines_policy_is_scored_by_its_own_choices():
+    from stable_baselines3 import PPO
+
+    task, states = CLEAN[1], si.permutations(4)
+    with torch.random.fork_rng():
+        learner = PPO("MlpPolicy", gymnasium.make("sortinterp/AdjacentSwap-v0", length=4), device="cpu")
+    actions = learner.predict(states, deterministic=True)[0]
+    wrong = [
+        state.tolist() for state, action in zip(states, actions, strict=True) if not right_moves(task, state)[action]
+    ]
+    agent = si.Agent.from_policy(learner, task=task)
+    assert si.evaluate(agent).wrong == len(wrong)
+    assert list(map(list, si.failures(agent).errors.sequence)) == wrong
+    assert si.certify(agent).counterexample == wrong[0]
+
+
 NEED_NO_TARGET = [
     *(si.capture, si.attention_rows, si.logit_lens, si.logit_attribution, si.attention_entropy),
     *(si.residual_sparsity, si.circuits, si.linear_probe, si.ablate_heads),
@@ -222,6 +238,8 @@ def test_probes_of_activations_see_a_noisy_tasks_observations():
     agent = agent_for(NOISY[1])
     assert set(si.attention_rows(agent).token) == {0, 1, 2, 3, 4}
     assert all(probe(agent) is not None for probe in NEED_NO_TARGET)
+    own = si.linear_probe(agent, targets=lambda x: x[1] < x[0] < 4)  # the blank, 4, is not the largest item
+    assert si.linear_probe(agent).chance[0] == own.chance.item()
 
 
 def test_long_tables_hold_the_results_numbers():

@@ -18,6 +18,7 @@ from sortinterp.probes.agents.trajectories import is_correct
 from sortinterp.proofs import solver
 from sortinterp.training.ppo.settings import LONG_SEQUENCES
 from tests.helpers import OUTSIDE_AGENTS, outside_agent, random_agent
+from tests.sizes import sized
 
 
 def is_wrong(agent, sequence):
@@ -117,7 +118,7 @@ def test_an_agent_at_the_very_edge(excess, holds):
 @pytest.mark.slow
 def test_the_solver_agrees_on_sixty_agents():
     wrong = []
-    for length, seed in itertools.product(range(5, 9), range(3)):
+    for length, seed in sized(itertools.product(range(5, 9), range(3)), [(5, 0), (7, 0)]):
         shape, steps = agent_architecture(length, 16), 10_000 * length**2
         by_reward = si.train_agent(shape, steps, seed=seed, snapshots=[steps // 20, steps // 3], **LONG_SEQUENCES)
         by_imitation = si.imitate(shape, 60 * length, seed=seed)
@@ -126,7 +127,7 @@ def test_the_solver_agrees_on_sixty_agents():
             wrong.append(1 - si.evaluate(agent).accuracy)
     perfect, nearly, poor = np.histogram(wrong, [0, 1e-9, 0.01, 1])[0]
 
-    assert min(perfect, nearly, poor) >= 5  # each kind of agent is really among them
+    assert min(perfect, nearly, poor) >= sized(5, 1)  # each kind of agent is really among them
 
 
 @pytest.mark.parametrize("success", [False, True])
