@@ -157,5 +157,5 @@ def read_hooked(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]) 
 
 def untrained(architecture: Architecture, adapter: Adapter, seed: int) -> AdaptedModel:
     """A seeded model with weights as training would start them: the control for a model of that shape."""
-    normals = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
+    normals: Any = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
     return AdaptedModel(Network(architecture, initial_weights(architecture, normals)), adapter)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -92,8 +92,8 @@ class Targets(NamedTuple):
 
     name: str
     values: Shaped[np.ndarray, "target batch"]
-    positions: list[int | None]
-    others: list[int | None]
+    positions: Sequence[int | None]
+    others: Sequence[int | None]
 
     @property
     def are_numbers(self) -> bool:

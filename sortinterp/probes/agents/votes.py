@@ -62,7 +62,9 @@ class Votes:
         """The table with a row for each vote: `last`, `token`, `position`, `action` and `vote`."""
         import pandas as pd
 
-        index = pd.MultiIndex.from_product(map(range, self.table.shape), names=["last", "token", "position", "action"])
+        index = pd.MultiIndex.from_product(
+            [*map(range, self.table.shape)], names=["last", "token", "position", "action"]
+        )
         return pd.DataFrame({"vote": self.table.ravel()}, index).reset_index()
 
     def __repr__(self) -> str:
