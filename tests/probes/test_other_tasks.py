@@ -115,7 +115,7 @@ def test_hooks_give_what_the_folded_tables_give(task):
 def test_an_agent_under_noise_gets_its_expected_accuracy():
     agent, task = si.reference_agent(4), NOISY[0]
     seen = np.array(list(itertools.product(range(4), repeat=4)))
-    actions, exact = agent.model(torch.tensor(seen))[:, -1].argmax(dim=1).numpy(), 0
+    actions, exact = si.reference_agent(4).model(torch.tensor(seen))[:, -1].argmax(dim=1).numpy(), 0
     for state in si.permutations(4):
         chances = np.where(seen == state, 0.7 + 0.3 / 4, 0.3 / 4).prod(axis=1)
         exact += chances @ np.array(right_moves(task, state))[actions] / 23
