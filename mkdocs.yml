@@ -73,6 +73,7 @@ nav:
       - tutorials/5-rasp.md
       - tutorials/6-how-a-sorter-develops.md
       - tutorials/7-long-sequences-and-proofs.md
+      - tutorials/9-explain-a-model.md
   - Guide:
       - Models:
           - training.md
@@ -82,6 +83,7 @@ nav:
           - rasp.md
           - your-own-model.md
       - Analysis:
+          - explanations.md
           - metrics.md
           - probes.md
           - proofs.md
@@ -101,6 +103,7 @@ nav:
           - reference/models.md
           - reference/training.md
           - reference/probes.md
+          - reference/explanations.md
           - reference/studies.md
           - reference/views.md
           - reference/rasp.md

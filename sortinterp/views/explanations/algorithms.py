@@ -36,7 +36,7 @@ def _after(table: pd.DataFrame) -> list[str | None]:
 def interchanges(found: Explanation) -> Figure:
     """Each algorithm's accuracy under intervention after each stage, and the null where it does best."""
     tests, ladder = pd.DataFrame(found.tests), found.ladder.dropna(subset="interchange")
-    subtitle = "A donor's values are put into a learnt subspace after each stage, and scored on held-out pairs."
+    subtitle = "A donor's values go into a learnt subspace after each stage. Pairs are held out."
     figure = new_figure("Where each algorithm fits", "after", "pairs with the predicted output", subtitle=subtitle)
     for index, (name, rows) in enumerate(tests.groupby("name", sort=False)):
         notes = [f"in {row.dims} dimensions" for row in rows.itertuples()]
