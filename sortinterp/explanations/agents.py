@@ -61,10 +61,10 @@ def explain_agent(agent: Agent, *, agreement: float, seed: int, progress: bool |
     sorts = accuracy >= (null + _attainable_accuracy(task, held_out)) / 2
     short = ladder[ladder.name != VOTES]
     fitting_names = list(short.name[short.agreement >= agreement]) if sorts else []
-    nearest = fitting_names[0] if fitting_names else str(short.name[short.agreement.idxmax()])
+    nearest = fitting_names[0] if fitting_names else str(short.name.iloc[int(short.agreement.argmax())])
     failures = _failures(agent, held_out, actions[nearest])
 
-    row, words = ladder.set_index("name").loc[nearest], descriptions[nearest].words
+    row, words = ladder[ladder.name == nearest].iloc[0], descriptions[nearest].words
     share = percent(float(row.agreement))
     measured = (
         f"The description {nearest!r} ({row.numbers:,.0f} fitted numbers) makes the agent's move on {share} of "

@@ -66,7 +66,7 @@ def explain_sorter(model: AdaptedModel, *, agreement: float, seed: int, progress
     table = pd.DataFrame(tests, columns=_TEST_COLUMNS)
 
     best = next(iter(ladder.name[ladder.fits]), None)
-    nearest = best or (ladder.name[ladder.interchange.idxmax()] if ladder.interchange.max() > 0 else None)
+    nearest = best or (ladder.name.iloc[int(ladder.interchange.argmax())] if ladder.interchange.max() > 0 else None)
     by_name = {algorithm.name: algorithm for algorithm in candidates}
     if best:
         headline = f"{by_name[best].words.capitalize()} ({percent(ladder.interchange[ladder.fits].iloc[0])} of pairs)"

@@ -207,7 +207,7 @@ def _leaves(value: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[tuple
         yield path, value
     elif isinstance(value, Set):
         yield from (((*path, member), 1) for member in sorted(value, key=repr))
-    elif isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0):
+    elif isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0) > 0:
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(part, (*path, key))
     else:

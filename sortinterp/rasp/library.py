@@ -101,11 +101,13 @@ def counting_sort(vocab: Iterable[Value]) -> SOp:
             raise ValueError("it is not in the counting sort's vocab")
         return values.index(item)
 
+    def copies_of(value: Value) -> Selector:
+        return Select(tokens, indices, lambda key, _: place(key) == place(value)).named(f"is_{value}")
+
     left: SOp = indices
     passed: SOp | None = None
     for value in values[:-1]:
-        same = Select(tokens, indices, lambda key, _, value=value: place(key) == place(value)).named(f"is_{value}")
-        count = numerical(SelectorWidth(same)).named(f"count_{value}")
+        count = numerical(SelectorWidth(copies_of(value))).named(f"count_{value}")
         left = numerical(LinearSequenceMap(left, count, 1, -1)).named(f"left_after_{value}")
         is_past = numerical(Map(lambda places: int(places >= 0), left)).named(f"past_{value}")
         passed = (

@@ -1,5 +1,6 @@
 """A sorter's explanation: how well each candidate algorithm predicts interventions, stage by stage."""
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -27,10 +28,10 @@ _TERMS = (
 )
 
 
-def _after(table: pd.DataFrame) -> list[str | None]:
+def _after(table: pd.DataFrame) -> np.ndarray:
     """The stage of each row, in words."""
     places = zip(table.layer, table.site, strict=True)
-    return [None if pd.isna(layer) else _STAGES[site].format(layer) for layer, site in places]
+    return np.array([None if pd.isna(layer) else _STAGES[site].format(layer) for layer, site in places], object)
 
 
 def interchanges(found: Explanation) -> Figure:

@@ -104,7 +104,7 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
         page.section("The program" if found.nearest == found.best else "The nearest short program")
         page.code(found.source(found.nearest))
     page.section("Every description")
-    shares = {name: ".1%" for name in found.ladder if name.startswith(("agreement", "accuracy"))}
+    shares = dict.fromkeys(["agreement", "agreement_null", "accuracy"], ".1%")
     page.table(
         found.ladder,
         "Numbers are those fitted to the model. Accuracy is the description's own, on the task.",
