@@ -12,7 +12,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm  # Debian, whose Chromium is a plain package
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
