@@ -14,6 +14,7 @@ from sortinterp.views.core.pages import Page, Tone
 from sortinterp.views.core.view import View
 
 _EXAMPLES = 6
+_COMPARISONS = "For such a claim, the table gives the difference, which the paper says is above 0."
 _TONES: dict[str, Tone] = {
     claims.REPRODUCED: "good",
     claims.SAME_DIRECTION: "mixed",
@@ -41,7 +42,7 @@ def add_claims(page: Page, done: Reproduction, terms: str) -> None:
     table, counts = claims.readable(done.claims), done.claims.verdict.value_counts()
     judged, measured = table.Verdict != claims.NOT_TESTED, table.Ours != ""
     page.section("The paper's claims").facts({verdict: int(counts.get(verdict, 0)) for verdict in _TONES})
-    page.paragraph(claims.RULE).paragraph(terms)
+    page.paragraph(f"{claims.RULE} {_COMPARISONS}").paragraph(terms)
     for rows, caption in ((judged, "Claims with a verdict"), (measured & ~judged, "Measured, but not judged")):
         if rows.any():
             page.table(table[rows], caption, tones=_TONES)

@@ -27,8 +27,8 @@ RULE = (
     "trend or comparison holds, the number does not. Not reproduced: neither, which with few seeds need not mean that "
     "the claim is false. Not tested: the run has fewer than three seeds in a cell of the grid that the claim needs, or "
     "our interval is wider than four tolerances. A tolerance is 5 points for a share, 0.1 for r², and a factor of 1.5 "
-    "for a width or a step. A claim that one thing is lower than another needs an interval of the difference that "
-    "excludes zero. The tolerances were fixed before the run."
+    "for a width or a step. The tolerances were fixed before the run. A claim that one thing is lower than another "
+    "needs an interval of the difference that excludes zero."
 )
 
 

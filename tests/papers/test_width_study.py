@@ -84,6 +84,7 @@ def test_the_width_study_runs_end_to_end_on_a_smaller_grid(tmp_path, monkeypatch
         text.index("largest gap") < text.index("Figure 2.") < text.index("The paper's claims", text.index("Figure 2."))
     )
     assert all(f"Table {number}." in text for number in (1, 2))
+    assert "Order in attention and values together" in text
 
 
 def test_the_full_width_grid_holds_the_quick_one():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -34,14 +35,15 @@ def compiled_sort() -> rasp.CompiledModel:
 
 def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
     runs = work.runs[SWEEP]
+    labelled = runs[["l1", "seed", "path"]]
     at_paper_step = _each_run(work, "paper-step", _paper_step).drop(columns=["l1", "seed"])
     return {
         "results": pd.concat([runs, at_paper_step], axis=1),
-        "history": _each_run(work, "history", lambda sorter: sorter.history.round(6)),
-        "milestones": _each_run(work, "milestones", _milestones),
+        "history": work.measure(labelled, lambda sorter: sorter.history.round(6)),
+        "milestones": work.measure(labelled, _milestones),
         "layers": _each_run(work, "layers", _layers),
         "lens": _each_run(work, "lens", _lens),
-        "early": _each_run(work, "early", _early_outputs),
+        "early": work.measure(labelled, _early_outputs),
         "low_rank": _each_run(work, "low-rank", _low_rank),
         "compiled": work.jobs("compiled", {"sort": lambda: _by_layer(compiled_sort())}, threads=1).drop(columns="job"),
         "llc": llc_table(work),
@@ -73,11 +75,19 @@ def llc_table(work: Workspace) -> pd.DataFrame:
     return pd.concat(parts).sort_values(["l1", "seed", "step"], ignore_index=True)
 
 
+def patch_from(sorter: Sorter, name: str, **where: Any) -> pd.DataFrame:
+    """The paper's patching: one of its inputs into the run on the sorted one."""
+    with warnings.catch_warnings():
+        # The reversed input has the sorted one's answer. The report says so beside the figure and the claim.
+        warnings.filterwarnings("ignore", "the clean and corrupted runs choose the same output")
+        return patch(sorter, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], **where)
+
+
 def _paper_step(sorter: Sorter) -> dict[str, float]:
     """The scores where the paper stops, and how much more the ends matter than the middle in reversed patching."""
     model = at_step(sorter, PAPER_STEP)
     scores = evaluate_sorter(model).to_dict() | model.history.iloc[-1][["sparsity", "residual_size"]].to_dict()
-    effects = patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS["reversed"], layers=[0])
+    effects = patch_from(model, "reversed", layers=[0])
     middle = effects.position.isin([4, 5])
     scores |= {"ends_kl": effects.value[~middle].mean(), "middle_kl": effects.value[middle].mean()}
     kept = ("sequence_accuracy", "unique_accuracy", "sparsity", "residual_size", "ends_kl", "middle_kl")
@@ -113,12 +123,12 @@ def _lens(sorter: Sorter) -> list[dict[str, Any]]:
     return rows
 
 
-def _early_outputs(sorter: Sorter) -> list[dict[str, Any]]:
+def _early_outputs(sorter: Sorter) -> pd.DataFrame:
     outputs = at_step(sorter, EARLY_STEP)(list(PAPER_INPUTS.values()))
-    return [
+    return pd.DataFrame(
         {"input": name, "output": " ".join(map(str, output)), "correct": output == sorted(sequence)}
         for (name, sequence), output in zip(PAPER_INPUTS.items(), outputs, strict=True)
-    ]
+    )
 
 
 def _low_rank(sorter: Sorter) -> pd.DataFrame:
@@ -137,8 +147,11 @@ def pretrained(done: Reproduction) -> list[Pretrained]:
     (plain, plain_path), (sparse, sparse_path) = first_seed(done, 0), first_seed(done, SPARSE_L1)
 
     def measured(path: str, step: int | None = None) -> str:
-        run = done.results.set_index("path").loc[path]
-        row = done.tables["history"].set_index(["l1", "seed", "step"]).loc[(run.l1, run.seed, step or run.steps)]
+        run = done.results[done.results.path == path].iloc[0]
+        history = done.tables["history"]
+        row = history[(history.l1 == run.l1) & (history.seed == run.seed) & (history.step == (step or run.steps))].iloc[
+            0
+        ]
         return f"after {step or run.steps:,} steps; accuracy {share_text(row.sequence_accuracy)} on held-out inputs"
 
     return [

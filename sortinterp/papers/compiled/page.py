@@ -8,12 +8,11 @@ from sortinterp import views
 from sortinterp.models.sorter import Sorter
 from sortinterp.papers.compiled import figures
 from sortinterp.papers.compiled.design import EARLY_STEP, PAPER_INPUTS, PAPER_STEP, SPARSE_L1, THRESHOLD, strength
-from sortinterp.papers.compiled.measures import compiled_sort, first_seed
+from sortinterp.papers.compiled.measures import compiled_sort, first_seed, patch_from
 from sortinterp.papers.page import add_claims, add_provenance, opening
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.activations.lens import logit_lens
 from sortinterp.probes.comparison import compare
-from sortinterp.probes.patching.patch import patch
 from sortinterp.probes.weights.circuits import circuits
 from sortinterp.rasp import CompiledModel
 from sortinterp.views.core.arguments import spelled
@@ -115,7 +114,7 @@ def _training(report: Page, done: Reproduction) -> None:
         (steps[0] + " (" + steps[1] + ")")
         .where(steps[0].str.contains(r"\d"), "never")
         .unstack()
-        .rename(index=strength)
+        .rename(index=lambda l1: strength(l1).replace("-", "\N{NON-BREAKING HYPHEN}"))
         .rename_axis("L1")
     )
     report.table(
@@ -167,7 +166,7 @@ def _mechanism(report: Page, done: Reproduction, model: Sorter) -> None:
     words = f"Attention entropy at step {PAPER_STEP}", "layer", "share of uniform attention's entropy"
     report.view(figures.means_by_strength(layers[layers.step == PAPER_STEP], "layer", "uniformity", *words))
     effects = {
-        name: patch(model, PAPER_INPUTS["sorted"], PAPER_INPUTS[name], site=["resid_pre", "resid_mid", "resid_post"])
+        name: patch_from(model, name, site=["resid_pre", "resid_mid", "resid_post"])
         for name in ("reversed", "all ones", "all nines", "scrambled")
     }
     report.view(
@@ -203,13 +202,15 @@ def _beyond(report: Page, done: Reproduction, sorter: Sorter, compiled: Compiled
     comparison = compare(compiled, sorter, samples=1000, names=["compiled", "trained"])
     caption = (
         f"The compiled sort and the sorter {at_the_end}. A linear read-out that fails does not show that the sorter "
-        "lacks a quantity: it may hold it in another form, or at other positions."
+        "lacks a quantity: it may hold it in another form, or at other positions. To test by intervention which "
+        "algorithm it runs, use the command sortinterp explain."
     )
     report.view(views.comparison(comparison), caption)
     report.section("What the paper left out")
     report.view(
         views.circuits(circuits(sorter)),
-        f"The first layer's attention scores (QK) and direct effects on the output (OV), {at_the_end}.",
+        f"The first layer's attention scores (QK) and direct effects on the output (OV), {at_the_end}. They leave "
+        "out the MLPs and the later layers.",
     )
     words = f"Accuracy at low rank, {at_the_end}", "rank of each weight matrix", "share of outputs that are right"
     report.view(figures.means_by_strength(done.tables["low_rank"], "rank", "sequence_accuracy", *words))

@@ -42,12 +42,12 @@ _STATEMENTS = {
     "imitation": "imitation gives the same circuit as reward",
     "heads": "heads specialise",
     "layers": "a second layer leaves the mechanism as it is",
-    "compression": "pruning and rounding the weights cost accuracy before order",
+    "compression": "pruning and rounding the weights cost accuracy before they cost the order in attention",
     "width": "width helps at the paper's settings",
 }
 _SENTENCES = {
-    answers.YES: ("We find that {}.", ", and that "),
-    answers.PARTLY: ("It holds only in part that {}.", ", and that "),
+    answers.YES: ("We find that {}.", "; that "),
+    answers.PARTLY: ("It holds only in part that {}.", "; that "),
     answers.NO: ("By our measures, it does not hold that {}.", ", nor that "),
     answers.UNCLEAR: ("This run cannot tell whether {}.", ", or whether "),
 }
@@ -91,11 +91,12 @@ def _answer(done: Reproduction, answered: pd.DataFrame) -> list[str]:
         if len(topics := firsts.topic[firsts.answer == answer])
     ]
     taught = len(where(done.tables["teachers"], teacher="imitation"))
+    asked = done.tables["answers"].question.nunique()
     return [
         " ".join(sentences) or "This run is too small to answer the main questions.",
         "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” trains agents to sort "
         "by swapping neighbours, and stops at length 8, one layer and one head. This run tests "
-        f"{len(answered)} of {done.tables['answers'].question.nunique()} questions that it left open, with "
+        f"{'all' if len(answered) == asked else len(answered)} of our {asked} questions on what it left open, with "
         f"{len(done.results)} agents trained from reward, by PPO, and {taught} by imitation of the right swaps.",
     ]
 

@@ -86,6 +86,15 @@ def order(runs: pd.DataFrame) -> Figure:
     return _panels(runs, "Figure 2. Order against width", _pooled(runs, _COUNTS), {"order": in_words("order")}, draw)
 
 
+def vote_order(runs: pd.DataFrame) -> Figure:
+    def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
+        _accurate_and_all(figure, group, score, place)
+        add_null(figure, group, _X, "vote_order_null", "Null: untrained agents", **place)
+
+    scores = {"vote_order": "Token pairs ranked in order"}
+    return _panels(runs, "Order in attention and values together", _pooled(runs, _COUNTS), scores, draw)
+
+
 def top_k(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         _accurate_and_all(figure, group, score, place)

@@ -22,6 +22,7 @@ from sortinterp.views.core.view import View
 from sortinterp.views.runs.sweeps import compact
 
 _PAPER = "Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task"
+_LITTLE_ORDER = 0.65
 _PATHS = {
     "accuracy_ov_position_only": "Values see only positions",
     "accuracy_qk_token_only": "Keys see only tokens",
@@ -105,16 +106,33 @@ def _add_observations(report: Page, runs: pd.DataFrame) -> None:
         "Figure 2, at the top, shows order. Attention may rise or fall with the item, and either serves."
     )
     report.view(figures.reversed_share(runs))
+    if "vote_order" in runs and runs.vote_order.notna().all():  # a table that an earlier release wrote lacks it
+        report.paragraph(_order_in_votes(runs[agents.accurate])).view(figures.vote_order(runs))
 
     report.section("Observation 2: the largest gap").paragraph(
-        "If attention is ordered, every correct swap sits at a large gap. So the null here is a correct swap chosen "
-        "at random, and the observation says something only above it. The paper gives no null."
+        "If attention is ordered, every correct swap sits at one of the larger gaps. So the null here is a correct "
+        "swap chosen at random, and the observation says something only above it. The paper gives no null."
     )
     report.view(figures.top_k(runs))
     report.table(_top_k_table(agents), "Table 2. Accurate agents, pooled over widths and numbers of steps")
     caption = "The null also rises with order, so the slope alone does not show that agents use the largest gap more."
     rising = agents.top1_against_order("top1_null").slope.is_positive
     report.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs), caption * rising)
+
+
+def _order_in_votes(accurate: pd.DataFrame) -> str:
+    words = (
+        "Little order in attention does not show that an agent sorts without an order. Each item votes for each swap, "
+        "through attention and values together, and vote_order is the share of token pairs that those votes rank in "
+        "order."
+    )
+    if len(unordered := accurate[accurate.order < _LITTLE_ORDER]):
+        words += (
+            f" Of the {len(accurate)} accurate agents, {len(unordered)} had an order under {_LITTLE_ORDER:.0%}. "
+            f"Their vote_order runs from {unordered.vote_order.min():.0%} to {unordered.vote_order.max():.0%}, against "
+            f"{unordered.vote_order_null.mean():.0%} for untrained agents."
+        )
+    return words
 
 
 def _in_words(estimate: Estimate) -> str | None:
