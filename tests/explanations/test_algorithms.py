@@ -72,7 +72,7 @@ def test_the_counting_sort_compiles_and_refuses_other_values():
             ("count", 0, "resid_mid", 2),
             marks=pytest.mark.slow,
         ),
-        (successor_model, ("successor", 0, "resid_pre", 6)),
+        pytest.param(successor_model, ("successor", 0, "resid_pre", 6), marks=pytest.mark.slow),
     ],
     ids=["rank", "count", "successor"],
 )
