@@ -1,4 +1,4 @@
-"""The hand-built agent, on which both of the width paper's observations hold exactly."""
+"""The hand-built agent, whose attention rises with the token and whose swap is at its largest gap."""
 
 import numpy as np
 

@@ -76,7 +76,7 @@ def train_agent(
         progress: Whether to show a bar; by default only in a terminal or notebook.
         **settings: `learning_rate`, `num_envs`, `num_steps`, `update_epochs`, `num_minibatches`, `gamma`,
             `gae_lambda`, `clip_coef`, `ent_coef`, `vf_coef`, `max_grad_norm`, `anneal_lr`, `max_episode_steps` and
-            `reward`. The defaults are the width paper's.
+            `reward`.
 
     Raises:
         TrainingDiverged: If the weights or gradients stop being finite.

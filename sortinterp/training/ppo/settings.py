@@ -20,7 +20,7 @@ MAX_BATCH = 2**20
 
 @dataclass(frozen=True)
 class PPOSettings:
-    """The settings under CleanRL's names, checked and made plain ints and floats. The defaults are the paper's."""
+    """The settings under CleanRL's names, checked and made plain ints and floats."""
 
     learning_rate: float = 2.5e-4
     num_envs: int = 8

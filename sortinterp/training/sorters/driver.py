@@ -44,7 +44,7 @@ def train_sorter(
     """Train a transformer to output its input sorted, or on another task, by AdamW on fresh random batches.
 
     Args:
-        config: From `sorter_config`; the paper's unless given. Or a sorter, whose training goes on from its current
+        config: From `sorter_config`; the default one unless given. Or a sorter, whose training goes on from its current
             weights, with its own settings but for those given here. It is left as it is.
         steps: The optimiser steps in all, counting any that the sorter has had.
         task: A `SequenceTask`. By default it is the one given to `sorter_config`, or else a sort in one pass.
@@ -54,7 +54,7 @@ def train_sorter(
         progress: Whether to show a bar; by default, in a terminal or a notebook.
         **settings: `l1=0.0` weighs the sum of the residual stream's absolute values after each layer, over the whole
             batch. `learning_rate=1e-3`, `weight_decay=0.01` and `batch_size=256` are AdamW's. `max_grad_norm=10.0`
-            clips the rare huge gradient; None, as in the paper, does not. `unique=True` draws inputs without repeats.
+            clips the rare huge gradient; None does not. `unique=True` draws inputs without repeats.
             `one_hot_positions=True` fixes the position embedding. `values` are the numbers or strings to sort, in
             place of 0, 1, 2 and so on. `measure_every` sets the steps between rows of the history.
 

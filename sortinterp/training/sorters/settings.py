@@ -19,10 +19,9 @@ MAX_BATCH_BYTES = 128 * 10**9
 
 @dataclass(frozen=True)
 class SorterSettings:
-    """What `train_sorter` takes by keyword, as plain values. The defaults are the paper's, but for `max_grad_norm`.
+    """What `train_sorter` takes by keyword, as plain values.
 
-    The paper names no clipping. Without it, some runs are thrown off by one huge gradient, and have not recovered
-    by step 300.
+    Without clipping, some runs are thrown off by one huge gradient, and have not recovered by step 300.
     """
 
     l1: float = 0.0

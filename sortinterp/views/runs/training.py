@@ -22,7 +22,7 @@ _SMOOTHED_FROM = 200  # rows of history
 
 
 def training_curve(model: Any, metrics: str | Sequence[str] | None = None) -> Figure:
-    """Columns of a model's history against the step. With `"value_loss"`, this is the width paper's Figure 8.
+    """Columns of a model's history against the step.
 
     Args:
         model: A trained agent or sorter, or its `history`.
