@@ -16,6 +16,7 @@ from tests.training.kernel_tools import kernel_orders, played_by, random_start
 from tests.training.plain_ppo import PlainPPO, assert_same_weights
 
 ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25, "max_grad_norm": 1e30}
+TWO_LAYERS = {"n_layers": 2}
 ROTATE_OR_SWAP = [[1, 2, 3, 4, 0], [1, 0, 2, 3, 4], [0, 1, 2, 3, 4]]  # a move need not undo itself, or do anything
 TASKS = [
     SwapTask(6, "any"),
@@ -33,7 +34,7 @@ def relative_error(ours, theirs):
     return np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-30)
 
 
-@pytest.mark.parametrize("length", [2, 6, 8, 16, 19])
+@pytest.mark.parametrize("length", [2, 6, 12, 16, 19])
 @pytest.mark.parametrize(
     "variant",
     [
@@ -56,6 +57,43 @@ def test_outputs_and_gradients_match_autograd(length, variant):
 def test_outputs_and_gradients_match_autograd_on_every_kind_of_task(task, variant):
     settings = ONE_MINIBATCH | {"reward": "shaped", "max_episode_steps": 4, "num_steps": 9}
     assert_matches_autograd(*random_start(task=task, **variant, **settings))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"length": 13, "d_model": 50},  # wide enough for the gradient to stay in factors
+        {"length": 32, "d_model": 32},
+        {"length": 33, "shape": {"n_heads": 2}},
+        {"length": 64, "d_model": 72, "sharpness": 300},
+        {"task": SwapTask(16, hidden=0.2)},
+        {"task": SwapTask(32, noise=0.2)},
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_match_autograd_on_long_sequences(case):
+    assert_matches_autograd(*random_start(**case, **ONE_MINIBATCH | {"num_steps": 9}))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"length": 2, "d_model": 1},
+        {"d_model": 32},
+        {"length": 5, "d_model": 40, "shape": {"d_head": 57}},
+        {"shape": {"n_heads": 3, "d_head": 5}},
+        {"shape": {"n_heads": 2, "attention_dir": "bidirectional"}},
+        {"sharpness": 300},
+        {"length": 19},
+        *({"task": task} for task in TASKS),
+    ],
+    ids=str,
+)
+def test_two_layers_match_autograd(case):
+    settings = ONE_MINIBATCH | {"reward": "shaped", "max_episode_steps": 4, "num_steps": 9}
+    run, start = random_start(**case | {"shape": TWO_LAYERS | case.get("shape", {})}, **settings)
+    assert run.engine == "kernel"
+    assert_matches_autograd(run, start)
 
 
 def test_attention_to_a_token_that_is_absent_does_not_underflow():
@@ -82,7 +120,7 @@ def assert_matches_autograd(run, start):
     for ours, theirs in zip(engine.named(10 * engine.adam.first_moments), judge.gradient(played), strict=True):
         flat = [np.concatenate([each[name].ravel() for name in ours]) for each in (ours, theirs)]
         assert relative_error(*flat) < 1e-5
-        assert np.abs(theirs["blocks.0.attn.b_K"]).max() < 1e-12
+        assert all(name.endswith("b_K") and np.abs(theirs[name]).max() < 1e-12 for name in theirs.keys() - ours.keys())
 
 
 @pytest.mark.parametrize(
@@ -94,6 +132,8 @@ def assert_matches_autograd(run, start):
         {"length": 3, "num_envs": 19, "num_steps": 8, "vf_coef": 2, "max_grad_norm": 50, "clip_coef": 0.02},
         {"shape": {"n_heads": 2, "d_head": 4}, "learning_rate": 0.003, "num_steps": 32},
         {"sharpness": 300, "num_steps": 32},
+        {"length": 17, "reward": "shaped", "num_envs": 3, "num_steps": 12},
+        {"shape": TWO_LAYERS | {"n_heads": 2}, "num_envs": 11, "num_steps": 14, "num_minibatches": 2},
         {"task": SwapTask(5, "any", noise=0.2, hidden=0.2), "num_steps": 16, "max_episode_steps": 5},
         {"task": SwapTask(12, "any"), "num_steps": 8, "reward": "shaped"},
         {"length": 3, "d_model": 1, "num_envs": 1, "num_steps": 2, "num_minibatches": 1, "learning_rate": 0.003},
@@ -113,11 +153,19 @@ def test_whole_updates_match_plain_ppo(case):
 
 
 @pytest.mark.parametrize(
-    ("length", "n_tokens", "n_actions", "heads"), [(1, 5, 3, 1), (3, 2, 11, 1), (4, 9, 2, 2), (33, 256, 70, 1)]
+    ("length", "n_tokens", "n_actions", "shape"),
+    [
+        (1, 5, 3, {}),
+        (3, 2, 11, {}),
+        (4, 9, 2, {"n_heads": 2}),
+        (33, 256, 70, {}),
+        (14, 3, 2, {}),
+        (3, 20, 4, TWO_LAYERS),
+    ],
 )
-def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_actions, heads):
+def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_actions, shape):
     task, draw = EnvironmentTask("made up", length, n_tokens, n_actions, object), np.random.default_rng(0)
-    run, start = random_start(task=task, shape={"n_heads": heads}, num_envs=3, num_steps=12)
+    run, start = random_start(task=task, shape=shape, num_envs=3, num_steps=12)
     engine, judge = KernelEngine(run, start), PlainPPO(run, start)
     for update in range(2):
         seen, last = draw.integers(n_tokens, size=(13, 3, length)), draw.integers(n_tokens, size=(12, 3, length))
@@ -131,9 +179,10 @@ def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_ac
         assert_same_weights(engine.checkpoints()[0].weights, judge.weights(), atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [{}, TWO_LAYERS], ids=str)
 @pytest.mark.parametrize("task", [task for task in TASKS if task.is_noisy], ids=SwapTask.describe)
-def test_observations_are_those_of_the_stream_and_a_resume_is_exact(task):
-    run, start = random_start(task=task, num_steps=16, max_episode_steps=5)
+def test_observations_are_those_of_the_stream_and_a_resume_is_exact(task, shape):
+    run, start = random_start(task=task, shape=shape, num_steps=16, max_episode_steps=5)
     engine = KernelEngine(run, start)
     engine.advance(np.full(1, 1e-3))
     resumed = KernelEngine(run, engine.checkpoints()[0])

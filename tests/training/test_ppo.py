@@ -133,8 +133,8 @@ def test_bad_settings_are_refused_before_any_training(arguments, message):
 
 
 def test_configs_that_would_be_misread_are_refused():
-    with pytest.raises(ValueError, match=r'2 layers\. Use engine="torch"'):
-        si.train_agent(si.agent_config(n_layers=2), engine="kernel")
+    with pytest.raises(ValueError, match=r'3 layers\. Use engine="torch"'):
+        si.train_agent(si.agent_config(n_layers=3), engine="kernel")
     with pytest.raises(ValueError, match="agent_config"):
         si.train_agent(si.sorter_config())
     with pytest.raises(ValueError, match="initializer_range"):

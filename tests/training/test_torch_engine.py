@@ -180,7 +180,7 @@ def test_one_diverged_agent_leaves_the_others_alone():
 def test_two_layers_and_two_heads_learn_to_sort():
     config = si.agent_config(3, 8, n_layers=2, n_heads=2)
     settings = {"reward": "shaped", "gamma": 0.5, "learning_rate": 0.01, "num_envs": 64, "num_steps": 2}
-    agent = si.train_agent(config, 2560, num_minibatches=1, **settings)
+    agent = si.train_agent(config, 2560, num_minibatches=1, engine="torch", **settings)
     assert agent.training.engine == "torch"
     assert all(episode.sorted for episode in agent.sort(si.permutations(3)))
 

@@ -25,6 +25,7 @@ from sortinterp.training.ppo.settings import PPOSettings
 ENGINES = ("kernel", "cuda", "torch")
 MAX_STEPS = 10**12
 MAX_KERNEL_TOKENS = 256  # it keeps a token in a byte
+MAX_KERNEL_SCORES = 2**20  # a sample of two layers meets each one, so beyond this torch does less arithmetic
 
 NEVER_SORTED = (
     "no episode ever ended sorted, so the agent had no reward to learn from. "
@@ -138,7 +139,13 @@ def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
     """Why the kernel cannot train such an agent, or None if it can."""
     if task.n_tokens > MAX_KERNEL_TOKENS:
         return f"the task has {task.n_tokens:,} tokens, and the kernel's limit is {MAX_KERNEL_TOKENS}"
-    return architecture_obstacle(architecture)
+    if architecture.n_layers != 2:
+        return architecture_obstacle(architecture)
+    heads = architecture.n_heads
+    scores = heads * ((1 + heads) * (task.n_tokens + task.length)) ** 2
+    if scores > MAX_KERNEL_SCORES:
+        return f"its second layer folds into {scores:,} scores, and the kernel's limit is {MAX_KERNEL_SCORES:,}"
+    return architecture_obstacle(dataclasses.replace(architecture, n_layers=1))
 
 
 def _cuda_obstacle(architecture: Architecture, task: AgentTask, device: str) -> str | None:
@@ -162,7 +169,8 @@ def chosen_engine(engine: str | None, architecture: Architecture, task: AgentTas
         return "torch" if obstacle else "kernel"
     if checks.one_of("engine", engine, ENGINES) == "kernel" and obstacle:
         raise ValueError(
-            f'the kernel trains one-layer attention-only agents on the CPU, but here {obstacle}. Use engine="torch".'
+            f"the kernel trains attention-only agents of one or two layers on the CPU, but here {obstacle}. "
+            'Use engine="torch".'
         )
     return engine
 

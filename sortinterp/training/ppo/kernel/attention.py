@@ -1,6 +1,6 @@
 """The general forward and backward pass on folded tables: a softmax for each sample, then small dense products.
 
-It serves any length, any number of heads and any sharpness. `tabulated.py` is faster where it applies.
+Samples lie along the lanes. It serves the short sequences that `tabulated.py` cannot: any heads, and any sharpness.
 """
 
 import numpy as np
@@ -8,7 +8,7 @@ from jaxtyping import Integer
 
 from sortinterp.training.ppo.kernel.compiling import compiled
 from sortinterp.training.ppo.kernel.memory import VALUE, Block, Network, Rollout
-from sortinterp.training.ppo.kernel.products import clear_rows, multiply, multiply_transposed
+from sortinterp.training.ppo.kernel.products import Matrix, clear_rows, multiply, multiply_transposed
 from sortinterp.training.ppo.kernel.simd import LANES, exp, fma, load, maximum, splat, store
 
 Rows = Integer[np.ndarray, " sample"]
@@ -32,17 +32,7 @@ def forward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.i
             scores = tables.qk[head, tokens[length - 1]]
             for position in range(length):
                 by_position[position, sample] = scores[tokens[position]] + scores[np.uint64(count + position)]
-        for at in range(0, samples, LANES):
-            highest, denominator = load(by_position, (0, at)), splat(0)
-            for position in range(1, length):
-                highest = maximum(highest, load(by_position, (position, at)))
-            for position in range(length):
-                weight = exp(load(by_position, (position, at)) - highest)
-                store(by_position, (position, at), weight)
-                denominator += weight
-            reciprocal = 1.0 / denominator
-            for position in range(length):
-                store(by_position, (position, at), load(by_position, (position, at)) * reciprocal)
+        softmax(by_position)
         clear_rows(by_token)
         for sample in range(samples):
             tokens = states[rows[sample]]
@@ -72,16 +62,7 @@ def backward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.
             tokens = states[rows[sample]]
             for position in range(length):
                 by_position[position, sample] += by_token[tokens[position], sample]
-        for at in range(0, samples, LANES):
-            mean = splat(0)
-            for position in range(length):
-                mean = fma(load(pattern, (position, at)), load(by_position, (position, at)), mean)
-            for position in range(length):
-                store(
-                    by_position,
-                    (position, at),
-                    load(pattern, (position, at)) * (load(by_position, (position, at)) - mean),
-                )
+        softmax_backward(pattern, by_position)
         for sample in range(samples):
             tokens = states[rows[sample]]
             score_grads = table_grads.qk[head, tokens[length - 1]]
@@ -89,3 +70,30 @@ def backward(net: Network, rollout: Rollout, rows: Rows, block: Block, lane: np.
                 grad = by_position[position, sample]
                 score_grads[tokens[position]] += grad
                 score_grads[np.uint64(count + position)] += grad
+
+
+@compiled
+def softmax(scores: Matrix) -> None:
+    """Replace each column of scores by its softmax."""
+    for at in range(0, scores.shape[1], LANES):
+        highest, denominator = load(scores, (0, at)), splat(0)
+        for row in range(1, len(scores)):
+            highest = maximum(highest, load(scores, (row, at)))
+        for row in range(len(scores)):
+            weight = exp(load(scores, (row, at)) - highest)
+            store(scores, (row, at), weight)
+            denominator += weight
+        reciprocal = 1.0 / denominator
+        for row in range(len(scores)):
+            store(scores, (row, at), load(scores, (row, at)) * reciprocal)
+
+
+@compiled
+def softmax_backward(pattern: Matrix, grads: Matrix) -> None:
+    """Replace the gradient of a `softmax`'s pattern by that of its scores."""
+    for at in range(0, grads.shape[1], LANES):
+        mean = splat(0)
+        for row in range(len(grads)):
+            mean = fma(load(pattern, (row, at)), load(grads, (row, at)), mean)
+        for row in range(len(grads)):
+            store(grads, (row, at), load(pattern, (row, at)) * (load(grads, (row, at)) - mean))

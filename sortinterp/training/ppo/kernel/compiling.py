@@ -18,6 +18,7 @@ import typing
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jaxtyping
@@ -25,7 +26,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import caching, cgutils, event
+from numba.core import caching, cgutils, codegen, compiler, event
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 from numba.np.arrayobj import populate_array
@@ -35,28 +36,45 @@ from sortinterp.progress import is_watched
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+class _LinkOnlyLibrary(codegen.JITCodeLibrary):
+    """The code of an inner function, left as it is until an entry point links it in.
+
+    Numba would optimise it and make machine code of it, and do both again for each function above it.
+    """
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # keeps a copy
+        for function in self.get_defined_functions():
+            function.linkage = "available_externally"
+        super()._finalize_final_module()
+
+
+class _LinkOnlyCompiler(compiler.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _LinkOnlyLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+
 # The kernel allocates nothing, so it runs without reference counts, which would cost more than its small products.
 # There is no fastmath either: every sum keeps its written order on any processor.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": _LinkOnlyCompiler}
 
 
 def compiled(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return numba.njit(**_INNER)(function)
+    return numba.njit(forceinline=False, **_INNER)(function)  # unless it is set, it is taken from the first caller
 
 
 def inlined(function: Function) -> Function:
     """Like `compiled`, for a small function whose values should stay in its caller's registers."""
     return numba.njit(forceinline=True, **_INNER)(function)
-
-
-def expanded(function: Function) -> Function:
-    """Paste a function into its callers before they are compiled.
-
-    Numba optimises a function's callees anew with each caller, so a layer that only dispatches is best left out.
-    """
-    return numba.njit(inline="always", **_INNER)(function)
 
 
 class _CompileNotice(event.Listener):
@@ -134,7 +152,7 @@ class _DiskCache(caching.FunctionCache):
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk. Its first argument must come from `pack`.
 
-    Each class of tuple gets its own build, on first use.
+    Each class of that tuple gets its own build, on first use.
     """
     event.register("numba:compile", _CompileNotice(function))
     builds, lock = {}, threading.Lock()
@@ -226,6 +244,16 @@ def unpack(_, words):
 
     (name,) = words.dtype.fields
     return Struct(_PACKED[name])(words), lower
+
+
+def module_chooser(modules: dict[type, ModuleType]) -> Callable[[Any], Any]:
+    """A function that gives, in compiled code, the module for a tuple's class. Only that module's code is compiled."""
+
+    @intrinsic
+    def choose(_, struct):
+        return types.Module(modules[struct.tuple_class])(struct), lambda context, *_: context.get_dummy_value()
+
+    return choose
 
 
 @register_model(Struct)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING, SwapTask
 from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Experience, Pair
-from sortinterp.training.ppo.kernel import adam, tabulated
+from sortinterp.training.ppo.kernel import one_layer, tabulated
 from sortinterp.training.ppo.kernel.compiling import pack
 from sortinterp.training.ppo.kernel.loop import AVERAGED, run_updates
 from sortinterp.training.ppo.kernel.memory import (
@@ -25,16 +25,24 @@ from sortinterp.training.ppo.kernel.memory import (
     Adam,
     Block,
     Cells,
+    DeepBlock,
+    DeepFolding,
+    DeepNetwork,
     Environments,
     Folding,
+    Lengthwise,
     Network,
+    OneLayer,
     Parameters,
     Rollout,
     Settings,
     Task,
+    Transposed,
+    TwoLayers,
     Workspace,
     padded,
     panels,
+    source_count,
     zeros,
 )
 from sortinterp.training.ppo.kernel.simd import LANES
@@ -51,7 +59,7 @@ class KernelEngine:
         shape = run.architecture
         self._run, self._shapes = run, (shape, critic_architecture(shape))
         self._steps, self._adam_steps = start.steps, start.adam_steps
-        self._key_biases = [{"blocks.0.attn.b_K": weights["blocks.0.attn.b_K"]} for weights in start.weights]
+        self._key_biases = [{name: each[name] for name in each if name.endswith(".b_K")} for each in start.weights]
         sizes = [Parameters.starts(each)[-1] for each in self._shapes]
         self._starts = 0, sizes[0]
         self.adam = Adam(*(zeros(sum(sizes)) for _ in Adam._fields))
@@ -60,24 +68,9 @@ class KernelEngine:
                 for name, view in views.items():
                     view[...] = arrays[name]
         self.rollout, self.envs = _rollout(run, start.episodes), _environments(start.episodes)
-        sees_permutations = isinstance(run.task, SwapTask) and not run.task.is_noisy
-        panel, by_d_head, by_d_model = panels(shape)
-        self.workspace = Workspace(
-            actor=self._net(0),
-            critic=self._net(1),
-            cells=Cells.allocate(shape, sees_permutations, tabulated.suits(shape)),
-            rollout=self.rollout,
-            task=_task(run),
-            envs=self.envs,
-            acting=Block.allocate(shape, padded(run.settings.num_envs)),
-            learning=Block.allocate(shape, BLOCK),
-            adam=self.adam,
-            panel=panel,
-            panel_by_d_head=by_d_head,
-            panel_by_d_model=by_d_model,
-            settings=_settings(run),
-        )
-        self._words = pack(self.workspace)
+        self.networks = self._one_layer() if shape.n_layers == 1 else self._two_layers()
+        self.workspace = Workspace(self.rollout, _task(run), self.envs, self.adam, _settings(run))
+        self._packed = pack(self.networks), pack(self.workspace)
         self._cancelled = np.zeros(1, bool)
 
     def _parameters(self, flat: Float[np.ndarray, " size"], role: int) -> Parameters:
@@ -88,11 +81,24 @@ class KernelEngine:
         actor, critic = (self._parameters(flat, role).named(shape) for role, shape in enumerate(self._shapes))
         return actor, critic
 
-    def _net(self, role: int) -> Network:
+    def _one_layer(self) -> OneLayer:
+        shape, task, samples = self._run.architecture, self._run.task, len(self.rollout.tokens)
+        sees_permutations = isinstance(task, SwapTask) and not task.is_noisy
+        return OneLayer(
+            self._network(0),
+            self._network(1),
+            Block.allocate(shape, len(self.envs.rows)),
+            Block.allocate(shape, BLOCK),
+            Cells.allocate(shape, samples, sees_permutations, tabulated.suits(shape)),
+            Lengthwise.allocate(shape, samples, sees_permutations),
+            *panels(shape),
+        )
+
+    def _network(self, role: int) -> Network:
         shape = self._shapes[role]
         *_, thin, _, size = Parameters.starts(shape)
         gradient, folding, grads = zeros(size), Folding.allocate(shape), Folding.allocate(shape)
-        rank = adam.factored_rank(shape)
+        rank, widest = one_layer.factored_rank(shape), padded(max(shape.d_model, shape.d_head))
         return Network(
             weights=self._parameters(self.adam.weights, role),
             gradient=Parameters.inside(gradient, shape),
@@ -102,7 +108,29 @@ class KernelEngine:
             grads=grads,
             tables=folding.tables(),
             table_grads=grads.tables(),
+            transposed=Transposed.allocate(shape),
+            spare=zeros(0 if rank else widest, max(widest, source_count(shape))),
             length=shape.n_ctx,
+            scale=np.float32(shape.d_head**-0.5),
+            start=self._starts[role],
+        )
+
+    def _two_layers(self) -> TwoLayers:
+        blocks = (DeepBlock.allocate(self._run.architecture, samples) for samples in (len(self.envs.rows), BLOCK))
+        return TwoLayers(self._deep_network(0), self._deep_network(1), *blocks)
+
+    def _deep_network(self, role: int) -> DeepNetwork:
+        shape = self._shapes[role]
+        gradient = zeros(Parameters.starts(shape)[-1])
+        return DeepNetwork(
+            weights=self._parameters(self.adam.weights, role),
+            gradient=Parameters.inside(gradient, shape),
+            flat_gradient=gradient,
+            folding=DeepFolding.allocate(shape),
+            grads=DeepFolding.allocate(shape),
+            tokens=shape.d_vocab,
+            length=shape.n_ctx,
+            is_causal=shape.attention_dir == "causal",
             scale=np.float32(shape.d_head**-0.5),
             start=self._starts[role],
         )
@@ -111,12 +139,12 @@ class KernelEngine:
         settings, history = self._run.settings, np.zeros((len(learning_rates), len(MEASURES)))
         position = (self._steps, self._adam_steps, np.array(learning_rates, np.float64))
         try:
-            done = _interruptibly(lambda: run_updates(self._words, *position, history, self._cancelled))
+            done = _interruptibly(lambda: run_updates(*self._packed, *position, history, self._cancelled))
         except BaseException:
             self._cancelled[0] = True
             raise
         history[done:] = np.nan
-        if not all(np.isfinite(net.folding.table).all() for net in (self.workspace.actor, self.workspace.critic)):
+        if not all(np.isfinite(table).all() for table in self.networks.tables()):
             history[-1] = np.nan
         self._steps += len(history) * settings.batch_size
         self._adam_steps += len(history) * settings.update_epochs * settings.num_minibatches
@@ -179,7 +207,7 @@ def _rollout(run: AgentRun, episodes: Episodes) -> Rollout:
     minibatch = zeros(LANES, padded(settings.minibatch_size, BLOCK))
     minibatch[WEIGHT, : settings.minibatch_size] = 1 / settings.minibatch_size
     order = np.zeros(settings.batch_size + BLOCK, np.uint32)  # the last block may read past the end, at no weight
-    return Rollout(states, tokens, np.zeros(tokens.shape, np.uint32), zeros(len(states), LANES), order, minibatch)
+    return Rollout(states, tokens, zeros(len(states), LANES), order, minibatch)
 
 
 def _task(run: AgentRun) -> Task:

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel import adam, one_layer
+from sortinterp.training.ppo.kernel.adam import step_constants
 from sortinterp.training.ppo.kernel.compiling import compiled, entry_point, unpack
 from sortinterp.training.ppo.kernel.memory import (
     ACTION,
@@ -18,7 +18,8 @@ from sortinterp.training.ppo.kernel.memory import (
     WEIGHT,
     Workspace,
 )
-from sortinterp.training.ppo.kernel.rollout import collect, estimate_advantages, random_bits, review, shuffle
+from sortinterp.training.ppo.kernel.products import Matrix
+from sortinterp.training.ppo.kernel.rollout import collect, estimate_advantages, layers_of, random_bits, review, shuffle
 from sortinterp.training.ppo.kernel.simd import (
     LANES,
     WIDE,
@@ -50,7 +51,8 @@ Minibatch = Float[np.ndarray, "field sample"]
 
 @entry_point
 def run_updates(
-    words: np.ndarray,
+    packed_networks: np.ndarray,
+    packed_workspace: np.ndarray,
     steps_done: int,
     adam_steps: int,
     learning_rates: Float[np.ndarray, " update"],
@@ -58,17 +60,17 @@ def run_updates(
     cancelled: Bool[np.ndarray, " 1"],
 ) -> int:
     """Run an update for each learning rate, and give how many were done before a divergence or a cancellation."""
-    work, was_flushing = unpack(words), flush_denormals(True)
-    settings, order, block = work.settings, work.rollout.order, work.learning
+    nets, work, was_flushing = unpack(packed_networks), unpack(packed_workspace), flush_denormals(True)
+    layers, settings, order, block = layers_of(nets), work.settings, work.rollout.order, nets.learning
     batch = settings.num_envs * settings.num_steps
     size = batch // settings.num_minibatches
-    use_cells = one_layer.refold(work)
+    layers.refold(nets)
     for update in range(len(learning_rates)):
         measures = history[update]
         if len(work.task.table):
-            collect(work, use_cells, steps_done, measures)
+            collect(nets, work, steps_done, measures)
         else:
-            review(work, use_cells)
+            review(nets, work)
         estimate_advantages(work.rollout.records, settings)
         for epoch in range(settings.update_epochs):
             shuffle(order, batch, random_bits(random_bits(settings.minibatch_key, steps_done), epoch))
@@ -76,16 +78,17 @@ def run_updates(
                 gather(work.rollout.records, order[first:], size, work.rollout.minibatch)
                 for start in range(0, size, BLOCK):
                     rows = order[first + start :]
-                    one_layer.forward(work, use_cells, rows, block)
-                    policy_loss(work, start, measures)
-                    value_loss(work, start, measures)
-                    one_layer.backward(work, use_cells, rows, block)
-                one_layer.weight_gradients(work, use_cells)
-                adam_steps += 1
-                if not adam.step(work, adam_steps, learning_rates[update]) or cancelled[0]:
+                    layers.forward(nets, work.rollout, rows, block)
+                    policy_loss(work, block.outputs, block.grads, start, measures)
+                    value_loss(work, block.outputs, block.grads, start, measures)
+                    layers.backward(nets, work.rollout, rows, block)
+                norm = np.sqrt(layers.weight_gradients(nets))
+                if not np.isfinite(norm) or cancelled[0]:
                     flush_denormals(was_flushing)
                     return update
-                use_cells = one_layer.refold(work)
+                adam_steps += 1
+                constants = step_constants(adam_steps, learning_rates[update], norm, settings.max_grad_norm)
+                layers.step(nets, work.adam, constants)
         for measure in range(AVERAGED):
             measures[measure] /= settings.update_epochs * settings.num_minibatches
         steps_done += batch
@@ -119,10 +122,11 @@ def gather(
 
 
 @compiled
-def policy_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measure"]) -> None:
+def policy_loss(
+    work: Workspace, outputs: Matrix, grads: Matrix, start: int, measures: Float[np.ndarray, " measure"]
+) -> None:
     """The clipped surrogate and the entropy bonus, for the block that begins at sample `start`."""
-    outputs, grads, minibatch = work.learning.outputs, work.learning.grads, work.rollout.minibatch
-    settings, actions = work.settings, work.settings.n_actions
+    minibatch, settings, actions = work.rollout.minibatch, work.settings, work.settings.n_actions
     losses = entropies = divergences = clipped = zero = zeros_like(load_wide(outputs, (0, 0)))
     for at in range(0, outputs.shape[1], WIDE):
         action, weight = load_wide(minibatch, (ACTION, start + at)), load_wide(minibatch, (WEIGHT, start + at))
@@ -165,10 +169,11 @@ def policy_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measu
 
 
 @compiled
-def value_loss(work: Workspace, start: int, measures: Float[np.ndarray, " measure"]) -> None:
+def value_loss(
+    work: Workspace, outputs: Matrix, grads: Matrix, start: int, measures: Float[np.ndarray, " measure"]
+) -> None:
     """Half the larger of two squared errors: the value's, and that of the value clamped near its old one."""
-    outputs, grads, minibatch = work.learning.outputs, work.learning.grads, work.rollout.minibatch
-    settings = work.settings
+    minibatch, settings = work.rollout.minibatch, work.settings
     losses = splat(0)
     for at in range(0, outputs.shape[1], LANES):
         value, old = load(outputs, (VALUE, at)), load(minibatch, (OLD_VALUE, start + at))

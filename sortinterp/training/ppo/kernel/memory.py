@@ -2,16 +2,18 @@
 
     Workspace
       adam              the weights and Adam's two moments: three flat arrays, the actor's part and then the critic's
-      actor, critic     a `Network` each: views of its part of the weights, its folded tables, and their gradients
-      cells             both networks' tables multiplied out, for `tabulated.py`
-      acting, learning  a `Block` each: the outputs of one step's samples, or of `BLOCK` samples of a minibatch
       rollout           an update's samples: row `step * num_envs + env` has its tokens and a record of eight floats
       task              the table of moves, how to find a distance, and the chances of noise
       envs, settings    the episodes in progress, and the run's numbers
+    OneLayer, or TwoLayers
+      actor, critic     a network each: views of its part of the weights, its folded tables, and their gradients
+      acting, learning  a block each: what is computed for one step's samples, or for `BLOCK` samples of a minibatch
+      cells             one layer, short: both networks' tables multiplied out, for `tabulated.py`
+      long              one layer, long: each sample's tokens and their positions, for `lengthwise.py`
 
 Arrays are C-ordered, and floats are float32. A *source* is a token or a position: the tokens come first, then the
-positions, then b_O. Widths, sources and samples are padded with zeros to whole vectors. A padded weight has no
-gradient, so it stays zero, and a padded sample has the weight 0 in the loss.
+positions, then each layer's b_O. Widths, sources and samples are padded with zeros to whole vectors. A padded weight
+has no gradient, so it stays zero, and a padded sample has the weight 0 in the loss.
 """
 
 from __future__ import annotations
@@ -25,9 +27,13 @@ from jaxtyping import Float, Int, Int16, UInt8, UInt32
 
 from sortinterp.models.architecture import Architecture
 from sortinterp.models.network import Weights
-from sortinterp.training.ppo.kernel.simd import LANES
+from sortinterp.training.ppo.kernel.simd import LANES, WIDE
 
 BLOCK = 64  # samples that go through forward, loss and backward together, and so stay in the first-level cache
+
+# Beyond this length, one layer takes the lengthwise pass, and may have its gradient written out. Each changes the
+# rounding, so moving this number changes the weights that a seed gives at the lengths in between.
+LONGEST_SHORT = 12
 
 # The rows of a block's outputs, and the lanes of a cell: two softmax denominators, the value, and the logits.
 ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
@@ -44,9 +50,14 @@ def padded(size: int, multiple: int = LANES) -> int:
     return -(-size // multiple) * multiple
 
 
+def is_long(shape: Architecture) -> bool:
+    """Whether networks of this shape take the lengthwise pass."""
+    return shape.n_layers == 1 and shape.n_ctx > LONGEST_SHORT
+
+
 def source_count(shape: Architecture) -> int:
-    """The tokens, the positions and b_O, padded."""
-    return padded(shape.d_vocab + shape.n_ctx + 1)
+    """The tokens, the positions and each b_O, padded. The lengthwise pass reads the positions in wide vectors."""
+    return padded(shape.d_vocab + max(shape.n_ctx + shape.n_layers, padded(shape.n_ctx, WIDE) * is_long(shape)))
 
 
 def zeros(*shape: int) -> np.ndarray:
@@ -60,10 +71,11 @@ def zeros(*shape: int) -> np.ndarray:
 class Parameters(NamedTuple):
     """One network's weights, or anything of their shape, as views into one flat array.
 
-    The thin parameters come first, and then the heads' matrices, which are nearly all of a wide model.
+    The thin parameters come first, and then the heads' matrices, which are nearly all of a wide model. The
+    heads of a second layer follow those of the first.
     """
 
-    sources: Float[np.ndarray, "source d_model"]  # W_E, then W_pos, then b_O
+    sources: Float[np.ndarray, "source d_model"]  # W_E, then W_pos, then each layer's b_O
     w_u: Float[np.ndarray, "output d_model"]  # transposed
     b_q: Float[np.ndarray, "head d_head"]
     b_v: Float[np.ndarray, "head d_head"]
@@ -73,7 +85,8 @@ class Parameters(NamedTuple):
 
     @staticmethod
     def shapes(shape: Architecture) -> list[tuple[int, ...]]:
-        heads, width, d_head, outputs = shape.n_heads, padded(shape.d_model), padded(shape.d_head), shape.d_vocab_out
+        heads, outputs = shape.n_layers * shape.n_heads, shape.d_vocab_out
+        width, d_head = padded(shape.d_model), padded(shape.d_head)
         thin = [(source_count(shape), width), (outputs, width), (heads, d_head), (heads, d_head), (outputs,)]
         return [*thin, (heads, 3, width, d_head), (heads, d_head, width)]
 
@@ -90,19 +103,19 @@ class Parameters(NamedTuple):
     def named(self, shape: Architecture) -> Weights:
         """Unpadded views under TransformerLens's names. b_K is left out: softmax ignores it, so it never moves."""
         tokens, b_o, width, d_head = shape.d_vocab, shape.d_vocab + shape.n_ctx, shape.d_model, shape.d_head
-        return {
-            "embed.W_E": self.sources[:tokens, :width],
-            "pos_embed.W_pos": self.sources[tokens:b_o, :width],
-            "blocks.0.attn.W_Q": self.w_qkv[:, Q, :width, :d_head],
-            "blocks.0.attn.W_K": self.w_qkv[:, K, :width, :d_head],
-            "blocks.0.attn.W_V": self.w_qkv[:, V, :width, :d_head],
-            "blocks.0.attn.W_O": self.w_o[:, :d_head, :width],
-            "blocks.0.attn.b_Q": self.b_q[:, :d_head],
-            "blocks.0.attn.b_V": self.b_v[:, :d_head],
-            "blocks.0.attn.b_O": self.sources[b_o, :width],
-            "unembed.W_U": self.w_u[:, :width].T,
-            "unembed.b_U": self.b_u[: shape.d_vocab_out],
-        }
+        views = {"embed.W_E": self.sources[:tokens, :width], "pos_embed.W_pos": self.sources[tokens:b_o, :width]}
+        for layer in range(shape.n_layers):
+            heads = slice(layer * shape.n_heads, (layer + 1) * shape.n_heads)
+            views |= {
+                f"blocks.{layer}.attn.W_Q": self.w_qkv[heads, Q, :width, :d_head],
+                f"blocks.{layer}.attn.W_K": self.w_qkv[heads, K, :width, :d_head],
+                f"blocks.{layer}.attn.W_V": self.w_qkv[heads, V, :width, :d_head],
+                f"blocks.{layer}.attn.W_O": self.w_o[heads, :d_head, :width],
+                f"blocks.{layer}.attn.b_Q": self.b_q[heads, :d_head],
+                f"blocks.{layer}.attn.b_V": self.b_v[heads, :d_head],
+                f"blocks.{layer}.attn.b_O": self.sources[b_o + layer, :width],
+            }
+        return views | {"unembed.W_U": self.w_u[:, :width].T, "unembed.b_U": self.b_u[: shape.d_vocab_out]}
 
 
 class Tables(NamedTuple):
@@ -135,35 +148,56 @@ class Folding(NamedTuple):
         return Tables(qk.reshape(heads, tokens, -1), ov.reshape(heads, outputs, -1), direct)
 
 
+class Transposed(NamedTuple):
+    """The tables of outputs with a row for each source. They have no rows unless the lengthwise pass is used."""
+
+    ov: Float[np.ndarray, "head source output"]
+    direct: Float[np.ndarray, "token output"]
+    direct_grads: Float[np.ndarray, "token output"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture) -> Transposed:
+        tokens, outputs = padded(shape.d_vocab) * is_long(shape), padded(shape.d_vocab_out)
+        ov = zeros(shape.n_heads, (shape.d_vocab + shape.n_ctx) * is_long(shape), outputs)
+        return cls(ov, zeros(tokens, outputs), zeros(tokens, outputs))
+
+
 class Network(NamedTuple):
-    """The actor or the critic."""
+    """An actor or a critic of one layer."""
 
     weights: Parameters
     gradient: Parameters
-    formed_gradient: Float[np.ndarray, " size"]  # the part of it that is written out, flat; see `adam.py`
+    formed_gradient: Float[np.ndarray, " size"]  # the part of it that is written out, flat; see `one_layer.py`
     grams: Float[np.ndarray, "2 rank rank"]  # empty where that is all of it
     folding: Folding
     grads: Folding
     tables: Tables
     table_grads: Tables
+    transposed: Transposed
+    spare: Float[np.ndarray, "row column"]  # for a transposed operand; empty where the gradient is left in factors
     length: int
     scale: np.float32  # 1 / sqrt(d_head)
     start: int  # of its weights in `Adam.weights`
 
 
 class Block(NamedTuple):
-    """Room for a block of samples, which lie along the last axis."""
+    """Room for a block of samples in one layer. For the lengthwise pass, the patterns have a row for each sample."""
 
     outputs: Float[np.ndarray, "lane sample"]
     grads: Float[np.ndarray, "lane sample"]
     patterns: Float[np.ndarray, "net head source sample"]  # attention to each token, then to each position
     pattern_grads: Float[np.ndarray, "source sample"]
+    by_output: Float[np.ndarray, "sample output"]  # the actor's; this and the rest are for the lengthwise pass
+    by_position: Float[np.ndarray, "sample position"]  # scores, or their gradient
+    summaries: Float[np.ndarray, " sample"]  # a maximum or a sum over a sample's positions
 
     @classmethod
     def allocate(cls, shape: Architecture, samples: int) -> Block:
-        lanes, sources = padded(LOGITS + shape.d_vocab_out), source_count(shape)
-        patterns = zeros(2, shape.n_heads, sources, samples)
-        return cls(zeros(lanes, samples), zeros(lanes, samples), patterns, zeros(sources, samples))
+        lanes, positions, rows = padded(LOGITS + shape.d_vocab_out), padded(shape.n_ctx, WIDE), samples * is_long(shape)
+        pattern = (samples, padded(shape.d_vocab + positions)) if is_long(shape) else (source_count(shape), samples)
+        lengthwise = zeros(rows, padded(shape.d_vocab_out)), zeros(rows, positions), zeros(rows)
+        patterns = zeros(2, shape.n_heads, *pattern), zeros(*pattern)
+        return cls(zeros(lanes, samples), zeros(lanes, samples), *patterns, *lengthwise)
 
 
 class Cells(NamedTuple):
@@ -175,17 +209,152 @@ class Cells(NamedTuple):
     outputs: Float[np.ndarray, "source_or_last lane"]  # the OV tables, then the direct tables
     output_grads: Float[np.ndarray, "source_or_last lane"]
     score_grads: Float[np.ndarray, "source lane"]
+    addresses: UInt32[np.ndarray, "sample length"]  # where each position's token is in `terms`
+    in_use: UInt8[np.ndarray, " 1"]  # not while attention is too sharp
     length: int
     actions: int
     sees_permutations: bool
 
     @classmethod
-    def allocate(cls, shape: Architecture, sees_permutations: bool, is_used: bool) -> Cells:
+    def allocate(cls, shape: Architecture, samples: int, sees_permutations: bool, is_used: bool) -> Cells:
         tokens, length, lanes = shape.d_vocab * is_used, shape.n_ctx, padded(LOGITS + shape.d_vocab_out)
         terms, outputs = (lanes // LANES, tokens * length * tokens * LANES), (2 * tokens + length, lanes)
         factors, score_grads = zeros(2, tokens, source_count(shape)), zeros(source_count(shape), LANES)
         arrays = zeros(*terms), zeros(*terms), factors, zeros(*outputs), zeros(*outputs), score_grads
-        return cls(*arrays, length, shape.d_vocab_out, sees_permutations)
+        addresses = np.zeros((samples * is_used, length), np.uint32)
+        return cls(*arrays, addresses, np.zeros(1, np.uint8), length, shape.d_vocab_out, sees_permutations)
+
+
+class Lengthwise(NamedTuple):
+    """The rollout's samples as `lengthwise.py` reads them, in wide vectors. It has none where that pass is not used."""
+
+    tokens: UInt8[np.ndarray, "sample position"]
+    positions: UInt8[np.ndarray, "sample token"]  # of each token in a permutation; padding points to padding
+    mask: Float[np.ndarray, " position"]  # minus infinity in the padding
+    length: int
+    sees_permutations: bool
+
+    @classmethod
+    def allocate(cls, shape: Architecture, samples: int, sees_permutations: bool) -> Lengthwise:
+        places = np.arange(padded(shape.n_ctx, WIDE))
+        positions = np.tile(places.astype(np.uint8), (samples * is_long(shape), 1))
+        mask = np.where(places < shape.n_ctx, 0, -np.inf).astype(np.float32)
+        return cls(np.zeros_like(positions), positions, mask, shape.n_ctx, sees_permutations)
+
+
+class OneLayer(NamedTuple):
+    """An actor and a critic of one layer, with all that `one_layer.py` needs."""
+
+    actor: Network
+    critic: Network
+    acting: Block
+    learning: Block
+    cells: Cells
+    long: Lengthwise
+    panel: Float[np.ndarray, " size"]  # part of a matrix's gradient; the next two are views of it
+    panel_by_d_head: Float[np.ndarray, "row d_head"]
+    panel_by_d_model: Float[np.ndarray, "row d_model"]
+
+    def tables(self) -> list[np.ndarray]:
+        return [self.actor.folding.table, self.critic.folding.table]
+
+
+def panels(shape: Architecture) -> list[np.ndarray]:
+    """The three panels of `OneLayer`: about 6 kB each, in a multiple of the six rows that a product prefers."""
+    shapes = [(6 * max(1, 256 // padded(width)), padded(width)) for width in (shape.d_head, shape.d_model)]
+    flat = zeros(max(map(math.prod, shapes)))
+    return [flat, *(flat[: math.prod(each)].reshape(each) for each in shapes)]
+
+
+class FoldedLayer(NamedTuple):
+    """One of two layers in terms of the features that it is given, or the gradient of each; see `two_layers.py`."""
+
+    qkv: Float[np.ndarray, "head 3 feature d_head"]
+    scores: Float[np.ndarray, "head feature feature"]  # from a query's features to a key's
+    embeddings: Float[np.ndarray, "next_feature d_model"]  # of those features, then of each head's means of them
+
+    @classmethod
+    def allocate(cls, shape: Architecture, features: int) -> FoldedLayer:
+        heads, width, d_head = shape.n_heads, padded(shape.d_model), padded(shape.d_head)
+        scores, embeddings = zeros(heads, features, padded(features)), zeros((1 + heads) * features, width)
+        return cls(zeros(heads, 3, features, d_head), scores, embeddings)
+
+
+def feature_counts(shape: Architecture) -> list[int]:
+    """The features of a position before the first layer, before the second, and after it."""
+    return [(shape.d_vocab + shape.n_ctx) * (1 + shape.n_heads) ** layer for layer in range(3)]
+
+
+class DeepFolding(NamedTuple):
+    """The steps from the weights of two layers to their tables, or the gradient with respect to each."""
+
+    first: FoldedLayer
+    second: FoldedLayer
+    table: Float[np.ndarray, "output final_feature"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture) -> DeepFolding:
+        sources, features, final = feature_counts(shape)
+        layers = FoldedLayer.allocate(shape, sources), FoldedLayer.allocate(shape, features)
+        return cls(*layers, zeros(shape.d_vocab_out, padded(final)))
+
+
+class DeepNetwork(NamedTuple):
+    """An actor or a critic of two layers."""
+
+    weights: Parameters
+    gradient: Parameters
+    flat_gradient: Float[np.ndarray, " size"]
+    folding: DeepFolding
+    grads: DeepFolding
+    tokens: int
+    length: int
+    is_causal: bool
+    scale: np.float32  # 1 / sqrt(d_head)
+    start: int  # of its weights in `Adam.weights`
+
+
+class DeepBlock(NamedTuple):
+    """Room for a block of samples in two layers."""
+
+    outputs: Float[np.ndarray, "lane sample"]
+    grads: Float[np.ndarray, "lane sample"]
+    tokens: Float[np.ndarray, "position sample"]
+    last_only: Float[np.ndarray, "position sample"]  # 1 at the last position
+    first: Float[np.ndarray, "net head destination position sample"]  # the first layer's attention
+    first_grads: Float[np.ndarray, "head destination position sample"]
+    second: Float[np.ndarray, "net head position sample"]  # the last position's attention in the second
+    second_grads: Float[np.ndarray, "position sample"]
+    readers: Float[np.ndarray, "net head feature sample"]  # what each feature of a key adds to its score there
+    reader_grads: Float[np.ndarray, "feature sample"]
+    stream: Float[np.ndarray, "net final_feature sample"]  # the last position's features at the end
+    stream_grads: Float[np.ndarray, "final_feature sample"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture, samples: int) -> DeepBlock:
+        lanes, heads, length = padded(LOGITS + shape.d_vocab_out), shape.n_heads, shape.n_ctx
+        _, features, final = feature_counts(shape)
+        shapes = [(lanes,), (lanes,), (length,), (length,), (2, heads, length, length), (heads, length, length)]
+        shapes += [(2, heads, length), (length,), (2, heads, features), (features,), (2, final), (final,)]
+        block = cls(*(zeros(*each, samples) for each in shapes))
+        block.last_only[-1] = 1
+        return block
+
+
+class TwoLayers(NamedTuple):
+    """An actor and a critic of two layers, with all that `two_layers.py` needs."""
+
+    actor: DeepNetwork
+    critic: DeepNetwork
+    acting: DeepBlock
+    learning: DeepBlock
+
+    def tables(self) -> list[np.ndarray]:
+        foldings = self.actor.folding, self.critic.folding
+        return [table for each in foldings for table in (each.first.scores, each.second.scores, each.table)]
+
+
+Networks = OneLayer | TwoLayers
 
 
 class Rollout(NamedTuple):
@@ -196,7 +365,6 @@ class Rollout(NamedTuple):
 
     states: UInt8[np.ndarray, "sample length"]
     tokens: UInt8[np.ndarray, "sample length"]  # what the networks see: the same array, unless the task is noisy
-    cells: UInt32[np.ndarray, "sample length"]  # where each position's token is in `Cells.terms`
     records: Float[np.ndarray, "sample field"]
     order: UInt32[np.ndarray, " sample"]  # the samples in the order of this epoch's minibatches
     minibatch: Float[np.ndarray, "field sample"]
@@ -254,25 +422,10 @@ class Settings(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Everything that the kernel reads and writes."""
+    """All that the kernel reads and writes besides the networks."""
 
-    actor: Network
-    critic: Network
-    cells: Cells
     rollout: Rollout
     task: Task
     envs: Environments
-    acting: Block
-    learning: Block
     adam: Adam
-    panel: Float[np.ndarray, " size"]  # part of a matrix's gradient; the next two are views of it
-    panel_by_d_head: Float[np.ndarray, "row d_head"]
-    panel_by_d_model: Float[np.ndarray, "row d_model"]
     settings: Settings
-
-
-def panels(shape: Architecture) -> list[np.ndarray]:
-    """The three panels of a `Workspace`: about 6 kB each, in a multiple of the six rows that a product prefers."""
-    shapes = [(6 * max(1, 256 // padded(width)), padded(width)) for width in (shape.d_head, shape.d_model)]
-    flat = zeros(max(map(math.prod, shapes)))
-    return [flat, *(flat[: math.prod(each)].reshape(each) for each in shapes)]

@@ -5,14 +5,32 @@ which a query, or an output, reads the residual stream. So one product with the 
 
 This is `models.folding` again, in float32 and with its derivative, since it runs after every minibatch, in the time of
 a few calls into NumPy.
+
+The gradient of a head's matrix is `left.T @ right` for two factors that `unfold` leaves behind. Where they are thin, it
+is not written out whole: its norm follows from the factors, and a panel of rows at a time is formed in the first-level
+cache as Adam reaches it. So a step makes one pass over the large arrays.
 """
 
 import numpy as np
 from jaxtyping import Integer
 
-from sortinterp.training.ppo.kernel import attention, tabulated
-from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
-from sortinterp.training.ppo.kernel.memory import LOGITS, VALUE, Block, K, Network, Q, V, Workspace
+from sortinterp.models.architecture import Architecture
+from sortinterp.training.ppo.kernel import attention, lengthwise, tabulated
+from sortinterp.training.ppo.kernel.adam import StepConstants, step_weights
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.memory import (
+    LOGITS,
+    LONGEST_SHORT,
+    VALUE,
+    Adam,
+    Block,
+    K,
+    Network,
+    OneLayer,
+    Q,
+    Rollout,
+    V,
+)
 from sortinterp.training.ppo.kernel.products import (
     Matrix,
     add_scaled,
@@ -21,48 +39,83 @@ from sortinterp.training.ppo.kernel.products import (
     copy,
     dot,
     multiply,
+    multiply_by_copy,
     multiply_transposed,
+    squared_length,
 )
 from sortinterp.training.ppo.kernel.simd import LANES, load, store
 
 Rows = Integer[np.ndarray, " sample"]
 
 
-@expanded
-def refold(work: Workspace) -> bool:
-    """Bring the tables up to date with the weights, and say whether the tabulated pass may be used."""
-    fold(work.actor)
-    fold(work.critic)
-    return tabulated.tabulate(work.actor.tables, work.critic.tables, work.cells)
+def factored_rank(shape: Architecture) -> int:
+    """The most rows that a factor has, or 0 if this network's gradient is better written out."""
+    rank = max(shape.d_vocab, shape.d_vocab_out)
+    return rank if rank <= LONGEST_SHORT or rank**2 < 4 * min(shape.d_model, shape.d_head) else 0
 
 
-@expanded
-def forward(work: Workspace, use_cells: bool, rows: Rows, block: Block) -> None:
+@inlined
+def refold(nets: OneLayer) -> None:
+    """Bring the tables up to date with the weights."""
+    fold(nets.actor)
+    fold(nets.critic)
+    nets.cells.in_use[0] = tabulated.tabulate(nets.actor.tables, nets.critic.tables, nets.cells)
+
+
+@inlined
+def locate(nets: OneLayer, rollout: Rollout, row: np.uint64) -> None:
+    """Prepare a sample, once, for all the times that it will be run."""
+    if len(nets.cells.addresses):
+        tabulated.locate(nets.cells, rollout.tokens[row], nets.cells.addresses[row])
+    elif len(nets.long.tokens):
+        lengthwise.locate(nets.long, rollout.tokens, row)
+
+
+@inlined
+def forward(nets: OneLayer, rollout: Rollout, rows: Rows, block: Block) -> None:
     """Put the logits and the value of the samples `rows` in `block.outputs`."""
-    if use_cells:
-        tabulated.forward(work.cells, work.rollout, rows, block)
+    if nets.cells.in_use[0]:
+        tabulated.forward(nets.cells, rows, block)
+    elif len(nets.long.tokens):
+        lengthwise.forward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
+        lengthwise.forward(nets.critic, nets.long, rows, block, np.int64(VALUE))
     else:
-        attention.forward(work.actor, work.rollout, rows, block, np.int64(LOGITS))
-        attention.forward(work.critic, work.rollout, rows, block, np.int64(VALUE))
+        attention.forward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+        attention.forward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
-@expanded
-def backward(work: Workspace, use_cells: bool, rows: Rows, block: Block) -> None:
+@inlined
+def backward(nets: OneLayer, rollout: Rollout, rows: Rows, block: Block) -> None:
     """Add the gradient from `block.grads` to that of the cells or of the tables."""
-    if use_cells:
-        tabulated.backward(work.cells, work.rollout, rows, block)
+    if nets.cells.in_use[0]:
+        tabulated.backward(nets.cells, rows, block)
+    elif len(nets.long.tokens):
+        lengthwise.backward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
+        lengthwise.backward(nets.critic, nets.long, rows, block, np.int64(VALUE))
     else:
-        attention.backward(work.actor, work.rollout, rows, block, np.int64(LOGITS))
-        attention.backward(work.critic, work.rollout, rows, block, np.int64(VALUE))
+        attention.backward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+        attention.backward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
-@expanded
-def weight_gradients(work: Workspace, use_cells: bool) -> None:
-    """Turn all that `backward` has added up into the gradient of the real weights."""
-    if use_cells:
-        tabulated.untabulate(work.cells, work.actor.table_grads, work.critic.table_grads)
-    unfold(work.actor)
-    unfold(work.critic)
+@inlined
+def weight_gradients(nets: OneLayer) -> float:
+    """Turn all that `backward` has added up into the gradient of the real weights, and give its squared norm."""
+    if nets.cells.in_use[0]:
+        tabulated.untabulate(nets.cells, nets.actor.table_grads, nets.critic.table_grads)
+    unfold(nets.critic)  # first, since `step` leaves its weights in the cache, and wants the actor's there
+    square = squared_norm(nets.critic)
+    unfold(nets.actor)
+    return square + squared_norm(nets.actor)
+
+
+@inlined
+def step(nets: OneLayer, adam: Adam, constants: StepConstants) -> None:
+    """Step the weights, and bring the tables up to date."""
+    step_network(nets.actor, nets, adam, constants)
+    fold(nets.actor)
+    step_network(nets.critic, nets, adam, constants)
+    fold(nets.critic)
+    nets.cells.in_use[0] = tabulated.tabulate(nets.actor.tables, nets.critic.tables, nets.cells)
 
 
 @compiled
@@ -84,12 +137,12 @@ def fold(net: Network) -> None:
                     (head, token, at),
                     (load(queries, (head, token, at)) + load(weights.b_q, (head, at))) * scale,
                 )
-        multiply_transposed(readers[qk : qk + tokens], queries[head], weights.w_qkv[head, K], False)
-        multiply_transposed(readout[head], weights.w_u, weights.w_o[head], False)
-        multiply_transposed(readers[ov : ov + outputs], readout[head], weights.w_qkv[head, V], False)
+        _multiply_transposed(net, readers[qk : qk + tokens], queries[head], weights.w_qkv[head, K], False)
+        _multiply_transposed(net, readout[head], weights.w_u, weights.w_o[head], False)
+        _multiply_transposed(net, readers[ov : ov + outputs], readout[head], weights.w_qkv[head, V], False)
     for output in range(outputs):
         copy(readers[direct + output], weights.w_u[output])
-    multiply_transposed(table, readers, weights.sources, False)
+    _multiply_transposed(net, table, readers, weights.sources, False)
 
     # The direct path adds the last position's embedding and every bias to each token's column.
     for output in range(outputs):
@@ -99,6 +152,8 @@ def fold(net: Network) -> None:
             constant += dot(readout[head, output], weights.b_v[head])
         for token in range(tokens):
             row[token] += constant
+    if len(net.transposed.direct):
+        lengthwise.transpose_tables(net)
 
 
 @compiled
@@ -107,6 +162,8 @@ def unfold(net: Network) -> None:
     weights, folding, scale, grads, gradient = net.weights, net.folding, net.scale, net.grads, net.gradient
     heads, tokens, outputs = len(folding.queries), len(folding.last), folding.readout.shape[1]
     direct, b_o = len(folding.table) - outputs, tokens + net.length
+    if len(net.transposed.direct):
+        lengthwise.collect_grads(net)
     for output in range(outputs):
         row, constant = grads.table[direct + output], np.float32(0)
         for token in range(tokens):
@@ -128,7 +185,7 @@ def unfold(net: Network) -> None:
             for at in range(0, query_grads.shape[1], LANES):
                 store(query_grads, (token, at), load(query_grads, (token, at)) * scale)
             add_scaled(gradient.b_q[head], 1, query_grads[token])
-        multiply_transposed(grads.last, query_grads, weights.w_qkv[head, Q], head > 0)
+        _multiply_transposed(net, grads.last, query_grads, weights.w_qkv[head, Q], head > 0)
 
         value_grads, readout_grads = grads.readers[ov : ov + outputs], grads.readout[head]
         multiply(readout_grads, value_grads, weights.w_qkv[head, V], False)
@@ -141,6 +198,11 @@ def unfold(net: Network) -> None:
     for token in range(tokens):
         add_scaled(gradient.sources[token], 1, grads.last[token])
         add_scaled(gradient.sources[b_o - 1], 1, grads.last[token])
+
+
+@inlined
+def _multiply_transposed(net: Network, out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
+    multiply_by_copy(out, left, right, np.bool_(add), net.spare)
 
 
 @inlined
@@ -157,3 +219,40 @@ def gradient_factors(net: Network, matrix: int) -> tuple[Matrix, Matrix]:
         return grads.readers[head * tokens : (head + 1) * tokens], folding.queries[head]
     first = heads * tokens + head * outputs
     return grads.readers[first : first + outputs], folding.readout[head]
+
+
+@compiled
+def squared_norm(net: Network) -> float:
+    """|left.T @ right|^2 is the sum of the elementwise product of the factors' Gram matrices."""
+    grams, gradient, heads = net.grams, net.gradient, len(net.weights.w_o)
+    if not grams.size:
+        for matrix in range(4 * heads):
+            left, right = gradient_factors(net, matrix)
+            out = gradient.w_qkv[matrix // 3, matrix % 3] if matrix < 3 * heads else gradient.w_o[matrix - 3 * heads]
+            multiply(out, left.T, right, False)
+        return np.float64(squared_length(net.formed_gradient))
+    square = np.float64(dot(net.formed_gradient, net.formed_gradient))
+    for matrix in range(4 * heads):
+        left, right = gradient_factors(net, matrix)
+        rank, part = len(left), 0.0
+        multiply_transposed(grams[0][:rank], left, left, False)
+        multiply_transposed(grams[1][:rank], right, right, False)
+        for row in range(rank):
+            for column in range(rank):
+                part += grams[0, row, column] * grams[1, row, column]
+        square += abs(part)  # rounding can take it below zero
+    return square
+
+
+@compiled
+def step_network(net: Network, nets: OneLayer, adam: Adam, constants: StepConstants) -> None:
+    step_weights(adam, constants, net.start, net.formed_gradient)
+    start = net.start + len(net.formed_gradient)
+    for matrix in range(4 * len(net.weights.w_o) if net.grams.size else 0):
+        left, right = gradient_factors(net, matrix)
+        panel = nets.panel_by_d_head if matrix < 3 * len(net.weights.w_o) else nets.panel_by_d_model
+        for top in range(0, left.shape[1], len(panel)):
+            rows = panel[: left.shape[1] - top]
+            multiply(rows, left.T[top:], right, False)
+            step_weights(adam, constants, start, nets.panel[: rows.size])
+            start += rows.size

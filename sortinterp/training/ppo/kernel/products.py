@@ -1,6 +1,7 @@
 """Matrix products for thin operands. At these sizes a BLAS call spends longer on packing than on arithmetic.
 
-Rows of `out` and `right` are padded to whole vectors. With `add`, the product is added to `out`.
+Rows of `out` and `right` are padded to whole vectors. With `add`, the product is added to `out`. How a product is cut
+into blocks depends on the processor, but the order of each sum does not.
 """
 
 from collections.abc import Callable
@@ -8,91 +9,130 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined
 from sortinterp.training.ppo.kernel.simd import (
+    HAS_AVX512,
     LANES,
+    WIDE,
+    Vector,
     fma,
+    group_of,
+    halves,
     index_registers,
+    join,
     load,
+    load_wide,
+    loader,
     registers,
     splat,
+    splat_wide,
     store,
     total,
     totals,
+    transpose,
+    wide_registers,
+    zeros_like,
 )
 
 Matrix = Float[np.ndarray, "rows columns"]
 
+_TALLEST = 6
 
-def _block(height: int, vectors: int) -> Callable[..., int]:
-    """A function that computes blocks of `height` rows by `vectors` vectors, in registers, while they fit."""
-    count = height * vectors
+
+def _blocks(width: int) -> Callable[..., int]:
+    """A function that fills blocks of `height` rows by `width` columns while they fit, and gives the next column."""
+    load_block, block_registers = loader(width), group_of(Vector(width))
 
     @inlined
-    def blocks(out: Matrix, left: Matrix, right: Matrix, add: bool, top: int, column: int) -> int:
-        sums = registers(count)
-        while column + vectors * LANES <= out.shape[1]:
-            for slot in range(count):
-                sums[slot] = splat(0)
+    def blocks(out: Matrix, left: Matrix, right: Matrix, add: bool, top: int, height: int, column: int) -> int:
+        sums = block_registers(_TALLEST)  # they stay in registers, since `height` is a constant in each caller
+        while column + width <= min(out.shape[1], right.shape[1]):
+            for row in range(height):
+                sums[row] = zeros_like(sums[row])
             if add:
-                for slot in range(count):
-                    sums[slot] = load(out, (top + slot // vectors, column + slot % vectors * LANES))
+                for row in range(height):
+                    sums[row] = load_block(out, (top + row, column))
             for inner in range(len(right)):
-                for slot in range(count):
-                    factor = left[np.uint64(top + slot // vectors), inner]
-                    sums[slot] = fma(factor, load(right, (inner, column + slot % vectors * LANES)), sums[slot])
-            for slot in range(count):
-                store(out, (top + slot // vectors, column + slot % vectors * LANES), sums[slot])
-            column += vectors * LANES
+                factors = load_block(right, (inner, column))
+                for row in range(height):
+                    sums[row] = fma(left[np.uint64(top + row), inner], factors, sums[row])
+            for row in range(height):
+                store(out, (top + row, column), sums[row])
+            column += width
         return column
 
     return blocks
 
 
-# Each block needs eight or more independent sums to keep the multipliers busy, and must fit in sixteen registers.
-_6x2, _5x2, _4x2, _2x4, _1x4 = _block(6, 2), _block(5, 2), _block(4, 2), _block(2, 4), _block(1, 4)
-_6x1, _5x1, _4x1, _2x1, _1x1 = _block(6, 1), _block(5, 1), _block(4, 1), _block(2, 1), _block(1, 1)
+_by_8, _by_16, _by_32, _by_64 = map(_blocks, (8, 16, 32, 64))
 
 
-@expanded
+@inlined
+def _rows(out: Matrix, left: Matrix, right: Matrix, add: bool, top: int, height: int) -> int:
+    """Fill `height` rows, and give the next. A block wants eight or more registers of sums, and some left over."""
+    column = np.int64(0)
+    if HAS_AVX512:
+        column = _by_64(out, left, right, add, top, height, column)
+    if HAS_AVX512 or height <= 2:
+        column = _by_32(out, left, right, add, top, height, column)
+    if height > 2:
+        column = _by_16(out, left, right, add, top, height, column)
+    _by_8(out, left, right, add, top, height, column)
+    return top + height
+
+
+@inlined
 def multiply(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
-    """out = left @ right, using as much of `left` as the rows of `out` and of `right` call for."""
+    """out = left @ right, for the rows of `out` and of `right`, and the columns that both have."""
     multiply_strided(out, left[::1, ::1], right, np.bool_(add))  # one set of types, transposed or not, is compiled once
 
 
 @compiled
 def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: np.bool_) -> None:
-    top = left_edge = np.int64(0)
+    top = np.int64(0)
     while top < len(out):
         rows = len(out) - top
         if rows == 6 or rows > 8:
-            _6x1(out, left, right, add, top, _6x2(out, left, right, add, top, left_edge))
-            top += 6
-        elif rows in (5, 7):
-            _5x1(out, left, right, add, top, _5x2(out, left, right, add, top, left_edge))
-            top += 5
+            top = _rows(out, left, right, add, top, np.int64(6))
+        elif rows == 5 or rows == 7:
+            top = _rows(out, left, right, add, top, np.int64(5))
         elif rows >= 4:
-            _4x1(out, left, right, add, top, _4x2(out, left, right, add, top, left_edge))
-            top += 4
+            top = _rows(out, left, right, add, top, np.int64(4))
         elif rows >= 2:
-            _2x1(out, left, right, add, top, _2x4(out, left, right, add, top, left_edge))
-            top += 2
+            top = _rows(out, left, right, add, top, np.int64(2))
         else:
-            _1x1(out, left, right, add, top, _1x4(out, left, right, add, top, left_edge))
-            top += 1
+            top = _rows(out, left, right, add, top, np.int64(1))
+
+
+@inlined
+def multiply_transposed(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
+    """out = left @ right.T, for the rows of `out` and the columns of `right`.
+
+    Where `right` ends within a vector of `out`, its last row stands in for the rest. Further columns are left alone.
+    """
+    dot_products(out, left, right, np.bool_(add))
 
 
 @compiled
-def multiply_transposed(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
-    """out = left @ right.T. Eight rows of `right` stay in the cache while every row of `left` meets them.
-
-    Where `right` ends within those eight, its last row stands in for the rest. Columns beyond them are left alone.
-    """
-    sums, others = registers(LANES), index_registers(LANES)
+def dot_products(out: Matrix, left: Matrix, right: Matrix, add: np.bool_) -> None:
+    """Eight rows of `right` stay in the cache while every row of `left` meets them, two at once with AVX-512."""
+    sums, wide_sums, others = registers(LANES), wide_registers(LANES), index_registers(LANES)
+    paired = len(out) // 2 * 2 * HAS_AVX512
     for column in range(0, len(right), LANES):
         for slot in range(LANES):
             others[slot] = min(column + slot, len(right) - 1)
-        for row in range(len(out)):
+        for row in range(0, paired, 2):
+            for slot in range(LANES):
+                wide_sums[slot] = splat_wide(0)
+            for inner in range(0, right.shape[1], LANES):
+                both = join(load(left, (row, inner)), load(left, (row + 1, inner)))
+                for slot in range(LANES):
+                    other = load(right, (others[slot], inner))
+                    wide_sums[slot] = fma(both, join(other, other), wide_sums[slot])
+            first, second = halves(totals(wide_sums))
+            store(out, (row, column), first + load(out, (row, column)) if add else first)
+            store(out, (row + 1, column), second + load(out, (row + 1, column)) if add else second)
+        for row in range(paired, len(out)):
             for slot in range(LANES):
                 sums[slot] = splat(0)
             for inner in range(0, right.shape[1], LANES):
@@ -101,6 +141,39 @@ def multiply_transposed(out: Matrix, left: Matrix, right: Matrix, add: bool) -> 
                     sums[slot] = fma(factors, load(right, (others[slot], inner)), sums[slot])
             result = totals(sums)
             store(out, (row, column), result + load(out, (row, column)) if add else result)
+
+
+@compiled
+def multiply_by_copy(out: Matrix, left: Matrix, right: Matrix, add: np.bool_, spare: Matrix) -> None:
+    """Like `multiply_transposed`, but by way of a transposed copy in `spare`, if there is one and the copy pays."""
+    if spare.size and len(out) > LANES:
+        transpose_into(spare, right)
+        multiply(out, left, spare[: right.shape[1]], add)
+    else:
+        dot_products(out, left, right, add)
+
+
+@compiled
+def transpose_into(out: Matrix, matrix: Matrix) -> None:
+    """out = matrix.T, as far as both reach. Where `matrix` ends within a vector of `out`, its last row is repeated."""
+    group, height, last = registers(LANES), min(len(out), matrix.shape[1]), len(matrix) - 1
+    for column in range(0, min(out.shape[1], len(matrix)), LANES):
+        for row in range(0, height, LANES):
+            for slot in range(LANES):
+                group[slot] = load(matrix, (min(column + slot, last), row))
+            transpose(group)
+            for slot in range(LANES):
+                if row + slot < height:
+                    store(out, (row + slot, column), group[slot])
+
+
+@inlined
+def squared_length(vector: Float[np.ndarray, " size"]) -> np.float32:
+    """`dot(vector, vector)` in wide vectors, which round otherwise."""
+    sums = splat_wide(0)
+    for at in range(0, len(vector), WIDE):
+        sums = fma(load_wide(vector, at), load_wide(vector, at), sums)
+    return total(sums)
 
 
 @inlined

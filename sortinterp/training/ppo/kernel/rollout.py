@@ -9,8 +9,8 @@ from jaxtyping import Float, Integer
 
 from sortinterp.tasks.swap import SORTED_REWARD, STEP_REWARD
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel import one_layer, tabulated
-from sortinterp.training.ppo.kernel.compiling import compiled, expanded, inlined
+from sortinterp.training.ppo.kernel import one_layer, two_layers
+from sortinterp.training.ppo.kernel.compiling import compiled, inlined, module_chooser
 from sortinterp.training.ppo.kernel.memory import (
     ACTION,
     ADVANTAGE,
@@ -22,13 +22,16 @@ from sortinterp.training.ppo.kernel.memory import (
     REWARD,
     TARGET,
     VALUE,
-    Block,
     Environments,
+    Networks,
+    OneLayer,
     Rollout,
     Settings,
     Task,
+    TwoLayers,
     Workspace,
 )
+from sortinterp.training.ppo.kernel.products import Matrix
 from sortinterp.training.ppo.kernel.simd import LANES, exp, load, log, maximum, splat, store, where
 from sortinterp.training.ppo.streams import CHANCE_BITS, GOLDEN, ITEM_BITS, MIXERS, SHIFTS
 
@@ -48,11 +51,13 @@ _ITEM_MASK, _CHANCE_MASK = (_ONE << _ITEM_BITS) - _ONE, np.uint64(2**CHANCE_BITS
 Tokens = Integer[np.ndarray, " length"]
 Measures = Float[np.ndarray, " measure"]
 
+layers_of = module_chooser({OneLayer: one_layer, TwoLayers: two_layers})  # both modules have the same steps
 
-@expanded
-def collect(work: Workspace, use_cells: bool, steps_done: int, measures: Measures) -> None:
+
+@compiled
+def collect(nets: Networks, work: Workspace, steps_done: int, measures: Measures) -> None:
     """Play `num_steps` steps in each environment, and value the states that they are left in."""
-    rollout, envs, block, settings = work.rollout, work.envs, work.acting, work.settings
+    rollout, envs, block, settings = work.rollout, work.envs, nets.acting, work.settings
     count, states, records = settings.num_envs, rollout.states, rollout.records
     batch = count * settings.num_steps
     for env in range(count):
@@ -60,12 +65,12 @@ def collect(work: Workspace, use_cells: bool, steps_done: int, measures: Measure
             states[env, position] = states[batch + env, position]
         envs.misplaced[env] = _misplaced(states[env])
 
-    _look(work, use_cells, np.int64(0), steps_done)
+    _look(nets, work, np.int64(0), steps_done)
     for first in range(0, batch, count):
-        _choose(block, records[first : first + count], settings, steps_done + first)
+        _choose(block.outputs, block.grads, records[first : first + count], settings, steps_done + first)
         if _move(rollout, work.task, envs, settings, first):
             # An episode that ran out of time would have gone on, so its last reward gains the value of where it is.
-            _look(work, use_cells, first + count, steps_done)
+            _look(nets, work, first + count, steps_done)
             for env in range(count):
                 if envs.misplaced[env] and not records[first + env, GOES_ON]:
                     records[first + env, REWARD] += settings.gamma * block.outputs[VALUE, env]
@@ -74,30 +79,32 @@ def collect(work: Workspace, use_cells: bool, steps_done: int, measures: Measure
                 _finish(envs, env, measures)
                 key = random_bits(settings.reset_key, steps_done + first + env)
                 envs.misplaced[env] = _restart(states[first + count + env], key)
-        _look(work, use_cells, first + count, steps_done)
+        _look(nets, work, first + count, steps_done)
     for env in range(count):
         records[batch + env, OLD_VALUE] = block.outputs[VALUE, env]
 
 
-@expanded
-def review(work: Workspace, use_cells: bool) -> None:
+@compiled
+def review(nets: Networks, work: Workspace) -> None:
     """Give a rollout that was played in Python its log-probabilities and values, and bootstrap where it asks."""
-    block, settings, records = work.acting, work.settings, work.rollout.records
+    block, settings, records = nets.acting, work.settings, work.rollout.records
     count, batch = settings.num_envs, settings.num_envs * settings.num_steps
     for first in range(0, batch, count):
-        _look(work, use_cells, first, np.int64(0))
-        _choose(block, records[first : first + count], settings, np.int64(_GIVEN))
-        _look(work, use_cells, batch + first, np.int64(0))
+        _look(nets, work, first, np.int64(0))
+        _choose(block.outputs, block.grads, records[first : first + count], settings, np.int64(_GIVEN))
+        _look(nets, work, batch + first, np.int64(0))
         for env in range(count):
             if records[first + env, TARGET]:
                 records[first + env, REWARD] += settings.gamma * block.outputs[VALUE, env]
 
 
-@expanded
-def _look(work: Workspace, use_cells: bool, first: int, steps_done: int) -> None:
-    """Observe the step whose samples start at `first`, and put the networks' outputs in `work.acting`."""
+@compiled
+def _look(nets: Networks, work: Workspace, first: int, steps_done: int) -> None:
+    """Observe the step whose samples start at `first`, and put the networks' outputs in `nets.acting`."""
     _observe(work, first, steps_done)
-    one_layer.forward(work, use_cells, work.envs.rows, work.acting)
+    for env in range(work.settings.num_envs):
+        layers_of(nets).locate(nets, work.rollout, np.uint64(first + env))
+    layers_of(nets).forward(nets, work.rollout, work.envs.rows, nets.acting)
 
 
 @compiled
@@ -114,16 +121,17 @@ def _observe(work: Workspace, first: int, steps_done: int) -> None:
                 token = drawn if bits >> _NOISE_SHIFT < task.noise else rollout.states[row, position]
                 is_hidden = bits >> _ITEM_BITS & _CHANCE_MASK < task.hidden
                 rollout.tokens[row, position] = np.uint8(length) if is_hidden else token
-        tabulated.locate(work.cells, rollout.tokens[row], rollout.cells[row])
 
 
 @compiled
-def _choose(block: Block, records: Float[np.ndarray, "env field"], settings: Settings, counter: int) -> None:
+def _choose(
+    outputs: Matrix, scratch: Matrix, records: Float[np.ndarray, "env field"], settings: Settings, counter: int
+) -> None:
     """Record each environment's action, its log-probability and the value.
 
     The action is where a uniform draw falls among the cumulative probabilities, or stays if `counter` is `_GIVEN`.
     """
-    outputs, scratch, actions, is_given = block.outputs, block.grads, settings.n_actions, counter == _GIVEN
+    actions, is_given = settings.n_actions, counter == _GIVEN
     for env in range(len(records)):
         scratch[ACTION, env] = records[env, ACTION] if is_given else random_fraction(settings.action_key, counter + env)
     for at in range(0, len(records), LANES):

@@ -14,14 +14,18 @@ from typing import Any
 
 from llvmlite import ir
 from numba import config, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from sortinterp.training.ppo.kernel.compiling import inlined
 
 LANES = 8
-WIDE = 16  # two registers, for long chains of dependent operations: one half runs while the other waits
+WIDE = 16  # one register of AVX-512; elsewhere two, of which one runs while the other waits
 CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
+
+# What the processor has decides which instructions do a job, and how much is done at once, but never a result.
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+HAS_AVX2, HAS_AVX512 = "+avx2" in _FEATURES, "+avx512f" in _FEATURES
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
@@ -100,9 +104,13 @@ def where(_, mask, a, b):
     return Vector(mask.lanes)(mask, a, b), _lanewise(ir.IRBuilder.select)
 
 
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
 @intrinsic
 def maximum(_, a, b):
-    return _result(a, b)(a, b), _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    return _result(a, b)(a, b), _lanewise(_larger)
 
 
 @intrinsic
@@ -114,6 +122,11 @@ def minimum(_, a, b):
 def splat(_, value):
     """A vector with `value` in every lane."""
     return Vector(LANES)(value), _lanewise(lambda builder, vector: vector)
+
+
+@intrinsic
+def splat_wide(_, value):
+    return Vector(WIDE)(value), _lanewise(lambda builder, vector: vector)
 
 
 @intrinsic
@@ -141,7 +154,9 @@ def _on_bits(name: str) -> Any:
 bits_left, bits_right, bits_and, bits_plus = map(_on_bits, ("shl", "lshr", "and_", "add"))
 
 
-def _address(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, lanes: int) -> ir.Value:
+def _address(
+    context: Any, builder: ir.IRBuilder, signature: Any, values: Any, lanes: int, dtype: types.Type = types.float32
+) -> ir.Value:
     kind, index_kind = signature.args[:2]
     is_tuple = isinstance(index_kind, types.BaseTuple)
     pairs = (
@@ -150,16 +165,16 @@ def _address(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, l
         else [(values[1], index_kind)]
     )
     index = [context.cast(builder, value, each, types.intp) for value, each in pairs]
-    assert (kind.dtype, kind.layout, kind.ndim) == (types.float32, "C", len(index)), f"cannot take lanes of {kind}"
+    assert (kind.dtype, kind.layout, kind.ndim) == (dtype, "C", len(index)), f"cannot take lanes of {kind}"
     array = context.make_array(kind)(context, builder, values[0])
     if CHECKS_BOUNDS:
         last = [*index[:-1], builder.add(index[-1], index[-1].type(lanes - 1))]
         cgutils.get_item_pointer(context, builder, kind, array, last, boundscheck=True)
     pointer = cgutils.get_item_pointer(context, builder, kind, array, index, boundscheck=CHECKS_BOUNDS)
-    return builder.bitcast(pointer, ir.VectorType(_FLOAT, lanes).as_pointer())
+    return builder.bitcast(pointer, ir.VectorType(context.get_data_type(dtype), lanes).as_pointer())
 
 
-def _loader(lanes: int) -> Any:
+def loader(lanes: int) -> Any:
     @intrinsic
     def load(_, array, index):
         """The lanes that start at `array[index]`."""
@@ -172,7 +187,18 @@ def _loader(lanes: int) -> Any:
     return load
 
 
-load, load_wide = _loader(LANES), _loader(WIDE)
+load, load_wide = loader(LANES), loader(WIDE)
+
+
+@intrinsic
+def load_bytes(_, array, index):
+    """The `WIDE` bytes that start at `array[index]`, as floats."""
+
+    def lower(context, builder, signature, values):
+        pointer = _address(context, builder, signature, values, WIDE, types.uint8)
+        return builder.uitofp(builder.load(pointer, align=1), ir.VectorType(_FLOAT, WIDE))
+
+    return Vector(WIDE)(array, index), lower
 
 
 @intrinsic
@@ -185,7 +211,7 @@ def store(_, array, index, vector):
     return types.none(array, index, vector), lower
 
 
-def _group_of(kind: types.Type) -> Any:
+def group_of(kind: types.Type) -> Any:
     @intrinsic(prefer_literal=True)
     def group(_, count):
         """An indexable group of values. Once loops of constant length are unrolled, they live in registers."""
@@ -199,20 +225,78 @@ def _group_of(kind: types.Type) -> Any:
     return group
 
 
-registers, index_registers = _group_of(Vector(LANES)), _group_of(types.uint64)
+registers, wide_registers, index_registers = map(group_of, (Vector(LANES), Vector(WIDE), types.uint64))
+
+
+def _halves(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    half = vector.type.count // 2
+    return [_shuffle(builder, vector, vector, list(range(start, start + half))) for start in (0, half)]
+
+
+def _joined(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    return _shuffle(builder, low, high, list(range(2 * low.type.count)))
 
 
 @intrinsic
-def total(_, vector):
-    """The sum of the lanes."""
+def join(_, low, high):
+    """The lanes of `low`, and then those of `high`."""
+    return Vector(2 * low.lanes)(low, high), lambda context, builder, signature, values: _joined(builder, *values)
+
+
+@intrinsic
+def halves(_, vector):
+    """The two vectors that `join` would make this one from."""
 
     def lower(context, builder, signature, values):
-        rest = values[0]
-        while half := rest.type.count // 2:
-            rest = builder.fadd(*(_shuffle(builder, rest, rest, list(range(at, at + half))) for at in (0, half)))
-        return builder.extract_element(rest, _INT(0))
+        return context.make_tuple(builder, signature.return_type, _halves(builder, values[0]))
 
-    return types.float32(vector), lower
+    return types.UniTuple(Vector(vector.lanes // 2), 2)(vector), lower
+
+
+def _reduction(combine: Callable[..., ir.Value]) -> Any:
+    @intrinsic
+    def reduce(_, vector):
+        def lower(context, builder, signature, values):
+            rest = values[0]
+            while rest.type.count > 1:
+                rest = combine(builder, *_halves(builder, rest))
+            return builder.extract_element(rest, _INT(0))
+
+        return types.float32(vector), lower
+
+    return reduce
+
+
+total, greatest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)  # the sum and the maximum of a vector's lanes
+
+
+def _permuted(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    def call(name: str, *operands: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(operands[0].type, [each.type for each in operands])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    if HAS_AVX512:
+        return call("llvm.x86.avx512.permvar.sf.512", table, indices)
+    if HAS_AVX2:
+        found = []
+        for part in _halves(builder, indices):
+            low, high = (call("llvm.x86.avx2.permps", half, part) for half in _halves(builder, table))
+            is_high = builder.icmp_signed("<", builder.shl(part, part.type([28] * LANES)), part.type(None))
+            found.append(builder.select(is_high, high, low))
+        return _joined(builder, *found)
+    found = table
+    for lane in map(_INT, range(WIDE)):
+        index = builder.and_(builder.extract_element(indices, lane), _INT(WIDE - 1))
+        found = builder.insert_element(found, builder.extract_element(table, index), lane)
+    return found
+
+
+@intrinsic
+def permute(_, table, indices):
+    """table[indices % WIDE], for two wide vectors."""
+    whole = ir.VectorType(_INT, WIDE)
+    lower = _lanewise(lambda builder, table, indices: _permuted(builder, table, builder.fptoui(indices, whole)))
+    return Vector(WIDE)(table, indices), lower
 
 
 # Pairs of shuffles that each take one instruction on x86. Applied in turn, they transpose eight vectors.
@@ -246,16 +330,22 @@ def transpose(_, group):
 
 @intrinsic
 def totals(_, group):
-    """The vector whose lane i is the sum of the lanes of register i."""
+    """The vector whose lane i is the sum of the lanes of register i. Wide registers are summed half by half."""
+    width = group.dtype.lanes
+
+    def in_each_half(lanes: list[int]) -> list[int]:
+        return [start + lane // LANES * width + lane % LANES for start in range(0, width, LANES) for lane in lanes]
 
     def lower(context, builder, signature, values):
         rows = [builder.load(slot) for slot in _slots(builder, values[0])]
         for exchange in _EXCHANGES:
             pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [builder.fadd(*(_shuffle(builder, *pair, lanes) for lanes in exchange)) for pair in pairs]
+            rows = [
+                builder.fadd(*(_shuffle(builder, *pair, in_each_half(each)) for each in exchange)) for pair in pairs
+            ]
         return rows[0]
 
-    return Vector(LANES)(group), lower
+    return group.dtype(group), lower
 
 
 @intrinsic

@@ -19,8 +19,8 @@ from sortinterp.training.ppo.kernel.memory import (
     VALUE,
     Block,
     Cells,
-    Rollout,
     Tables,
+    is_long,
     padded,
 )
 from sortinterp.training.ppo.kernel.products import clear_rows
@@ -55,7 +55,7 @@ Rows = Integer[np.ndarray, " sample"]
 def suits(shape: Architecture) -> bool:
     """Whether this pass can serve an actor of this shape, and is the faster one."""
     floats = shape.d_vocab**2 * shape.n_ctx * padded(LOGITS + shape.d_vocab_out)
-    return shape.n_heads == 1 and floats <= _MAX_FLOATS
+    return shape.n_heads == 1 and not is_long(shape) and floats <= _MAX_FLOATS
 
 
 @inlined
@@ -140,9 +140,9 @@ def tabulate(actor: Tables, critic: Tables, cells: Cells) -> bool:
 
 
 @compiled
-def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
+def forward(cells: Cells, rows: Rows, block: Block) -> None:
     """The outputs for the states `rows`, with the reciprocals of the denominators in their first two rows."""
-    terms, addresses, outputs = cells.terms, rollout.cells, block.outputs
+    terms, addresses, outputs = cells.terms, cells.addresses, block.outputs
     length, sums = addresses.shape[1], registers(LANES)
     for at in range(0, outputs.shape[1], LANES):
         for vector in range(len(terms)):
@@ -163,9 +163,9 @@ def forward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
 
 
 @compiled
-def backward(cells: Cells, rollout: Rollout, rows: Rows, block: Block) -> None:
+def backward(cells: Cells, rows: Rows, block: Block) -> None:
     """Add to `term_grads` the gradient that the outputs' `grads` give."""
-    term_grads, addresses, outputs, grads = cells.term_grads, rollout.cells, block.outputs, block.grads
+    term_grads, addresses, outputs, grads = cells.term_grads, cells.addresses, block.outputs, block.grads
     length, group = addresses.shape[1], registers(LANES)
     states, found = index_registers(_HALF), index_registers(_HALF)
     for at in range(0, outputs.shape[1], LANES):
