@@ -73,6 +73,7 @@ nav:
       - tutorials/5-rasp.md
       - tutorials/6-how-a-sorter-develops.md
       - tutorials/7-long-sequences-and-proofs.md
+      - tutorials/8-your-own-model.md
       - tutorials/9-explain-a-model.md
   - Guide:
       - Models:

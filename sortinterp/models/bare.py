@@ -18,7 +18,7 @@ _AS_SORTER = "sortinterp.Sorter.from_model(model, task=sortinterp.SequenceTask(.
 
 
 class UndeclaredTaskWarning(UserWarning):
-    """A bare model was read in one of several ways that its shape allows."""
+    """A model whose task nobody has declared was read in a way that may be wrong."""
 
 
 def has_agent_shape(module: HookedTransformer) -> bool:

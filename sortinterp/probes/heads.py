@@ -43,7 +43,7 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False, by_po
             its share of whole answers as it is, and keeps one position's error from spreading to the next.
         inputs: As in `evaluate`; but for a sorter, the default is at most 1,024 inputs of the full length.
         by_swap: For an agent, whether to split the inputs by the `swap` that the whole agent chooses.
-        by_position: For a sorter, whether to score each `position` of the answer, from 0, and not whole answers.
+        by_position: For a sorter, whether to score each output `position` apart. They are numbered as in `patch`.
 
     Returns:
         A row for each `layer` and `head`, and each `swap` or `position` if asked for: the number of `inputs`; the whole
@@ -69,7 +69,9 @@ def ablate_heads(agent: Any, inputs: Any = None, *, by_swap: bool = False, by_po
     else:
         columns = _sorter_columns(on_one_target(subject), inputs, removed, by_position)
     count = len(columns["accuracy"])
-    split = {"swap" if by_swap else "position": np.arange(count)} if by_swap or by_position else {}
+    split = {"swap": np.arange(count)} if by_swap else {}
+    if by_position:
+        split["position"] = subject.adapter.positions(subject.adapter.n_positions(count))[-count:]
     axes = [{"layer": labels[:, 0], "head": labels[:, 1]}, split]
     return tidy(axes, **{name: np.broadcast_to(values, (len(labels), count)) for name, values in columns.items()})
 

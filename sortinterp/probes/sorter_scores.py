@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Shaped
 
+from sortinterp import checks
+from sortinterp.models.bare import UndeclaredTaskWarning
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 from sortinterp.models.sorter import Sorter, checked_task
 from sortinterp.probes.hooks import checked_logits
 from sortinterp.probes.inputs import as_tuples
+from sortinterp.rasp.compiled import CompiledModel
 from sortinterp.rasp.values import in_order
 from sortinterp.tasks.inputs import as_batch
 from sortinterp.tasks.sequence import BENCHMARKS, Indices, InputSpace, SequenceTask, benchmarks, constant_accuracy
@@ -141,6 +144,22 @@ class SorterScorer:
         self._values = np.fromiter(in_order(shared) if task is None else task.vocabulary, object)
         ranked = in_order({*adapter.vocab, *(adapter.output_values or ())}) if task is None else task.vocabulary
         self._ranks = {value: rank for rank, value in enumerate(ranked)}
+        if task is None and isinstance(model, CompiledModel) and "sort" not in model.output:
+            self._warn_unless_it_sorts(model.output)
+
+    def _warn_unless_it_sorts(self, name: str) -> None:
+        """Try a few inputs without repeats, which even a naive sort gets right."""
+        space = self.spaces[0]
+        distinct = InputSpace(min(space.length, space.vocab), space.vocab, unique=True)
+        if distinct.length < self.model.adapter.min_length:
+            distinct = space
+        if self.scored(self._values[distinct.at_most(16, _SEED)]).results["sequence_accuracy"].mean() <= 0.5:
+            checks.warn(
+                f"this compiled model is scored as a sort, but its output {name!r} seems to be none. For another "
+                "target, use sortinterp.evaluate(model, task=sortinterp.SequenceTask(...)); for a swap policy, "
+                "sortinterp.Agent.from_model(model).",
+                UndeclaredTaskWarning,
+            )
 
     def longest(self, count: int) -> Values:
         """All inputs of the full length, or `count` seeded ones if there are more."""
@@ -205,7 +224,7 @@ def _pooled(batches: list[_Scored], unique: list[_Scored], exhaustive: bool) -> 
 
 def _scorers(model: Any, task: SequenceTask | None) -> Iterator[tuple[str, SorterScorer]]:
     """A scorer for each target, by name."""
-    if task is not None and getattr(model, "kind", None) == "compiled":  # which has its own tokens, and one target
+    if task is not None and isinstance(model, CompiledModel):  # which has its own tokens, and one target
         if len(names := list(checked_task(task).targets)) > 1:
             raise ValueError(f"a compiled model has one target, and the task has {names}. Pass task.for_target(name).")
         yield names[0], SorterScorer(model, task)

@@ -25,7 +25,7 @@ MAX_VOCAB = 4096
 MAX_TOKEN = 2**20
 MAX_DRAWS = 10**7
 _HELD_OUT_KEY = 0x5027  # any fixed number: every run is measured on the same inputs
-_FINGERPRINT_INPUTS = 64
+_FINGERPRINT_INPUTS = 256
 _NAMED_TARGETS: dict[str, Any] = {"sort": np.sort, "reverse": np.fliplr}
 
 Indices = Int[np.ndarray, "batch length"]

@@ -8,6 +8,7 @@ from sortinterp.models.architecture import Architecture
 from sortinterp.models.protocol import AdaptedModel
 from sortinterp.probes.comparison import LinearReadout, commonest_share
 from tests.helpers import random_agent, random_network
+from tests.sorter_helpers import random_on
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +144,20 @@ def test_models_of_different_tasks_are_refused(sort, random_sorter):
             si.compare(a, b)
     with pytest.raises(ValueError, match="two different names"):
         si.compare(sort, sort, names=("x", "x"))
+
+
+def test_a_generating_sorter_is_compared_where_it_predicts_its_answer():
+    task = si.SequenceTask("reverse", 3, 4, autoregressive=True, bos=0, separator=1, first_token=2)
+    sorter, ideal, inputs = random_on(task, seed=3), rasp.compile(rasp.reverse(), range(4), 3), task.every_input()
+    result, right = si.compare(ideal, sorter), np.array(sorter(inputs)) == inputs[:, ::-1]
+    assert 0 < result.position_agreement == right.mean()
+    assert result.metrics.query("metric == 'token_accuracy'").value.tolist() == pytest.approx([1, right.mean()])
+
+    streams = si.capture(ideal, inputs)["resid_pre", 0][:, 1:], si.capture(sorter, inputs)["resid_post", 1][:, 4:]
+    first, second = (
+        np.inner(x, x) for x in (each.flatten(0, 1).numpy() - each.numpy().mean((0, 1)) for each in streams)
+    )
+    table = result.to_frame()
+    cka = table.query("layer_a == 0 and site_a == 'resid_pre' and layer_b == 1 and site_b == 'resid_post'").value.item()
+    assert cka == pytest.approx((first * second).sum() / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-4)
+    assert len(table) == 2 + len(result.metrics) + 2 * len(result.attention) + len(result.cka) + 3 * len(result.readout)

@@ -119,6 +119,7 @@ def test_a_sorters_rows_equal_runs_with_transformer_lenss_own_hooks(fields):
     whole, parts = (si.ablate_heads(sorter, by_position=each).set_index(["layer", "head"]) for each in (False, True))
     assert whole.accuracy.iloc[0] == si.evaluate(sorter).sequence_accuracy
     assert whole.token_accuracy_without.nunique() > 1
+    assert set(parts.position) == set(si.logit_lens(sorter, [0, 1]).position)
     for head in heads:
         cases = {"": [], "_without": [head], "_alone": set(heads) - {head}, "_no_heads": heads}
         for suffix, removed in cases.items():

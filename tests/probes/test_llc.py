@@ -11,7 +11,7 @@ from sortinterp.probes.llc.result import LLCEstimate, SGLDSettings
 from sortinterp.probes.llc.sampler import BATCHES, stream_seed, task_objective
 from tests.helpers import random_agent
 from tests.sizes import sized
-from tests.sorter_helpers import TINY, random_sorter, trained_sorter
+from tests.sorter_helpers import TINY, random_on, random_sorter, trained_sorter
 
 CLOSED_FORMS = {
     "quadratic": (10, lambda w: w.square().sum() / 2, 4.995),
@@ -133,6 +133,17 @@ def test_a_sorters_loss_is_its_cross_entropy_through_the_real_model():
     np.testing.assert_allclose(si.estimate_llc(sorter, **SHORT).traces, first.traces, rtol=1e-4)
     sorter.model.add_hook("hook_embed", lambda value, hook: 0 * value)
     assert si.estimate_llc(sorter, **SHORT).baseline[0] != pytest.approx(expected, rel=1e-3)
+
+
+def test_a_generating_sorters_loss_is_that_of_its_answer_alone():
+    task = si.SequenceTask("reverse", 3, 4, autoregressive=True, bos=0, separator=1, first_token=2)
+    sorter = random_on(task, normalization_type="LN")
+    table = si.estimate_llc(sorter, **SHORT).to_frame()
+    items = task.sample(stream_seed(0, BATCHES), 64) + 2
+    tokens = torch.tensor([[0, *row, 1, *row[::-1]] for row in items.tolist()])
+    expected = torch.nn.functional.cross_entropy(sorter.model(tokens)[:, 4:-1].mT, tokens[:, 5:]).item()
+    assert table.query("step == 0").loss.tolist() == pytest.approx([expected] * 2, rel=1e-5)
+    assert table.query("not burn_in").excess.mean() == pytest.approx(si.estimate_llc(sorter, **SHORT).mean, abs=1e-3)
 
 
 def test_an_agents_loss_is_the_log_probability_of_a_correct_swap():

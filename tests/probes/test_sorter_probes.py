@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 import sortinterp as si
 from sortinterp.probes.sorter_scores import SorterScores
 from tests.helpers import random_agent
-from tests.sorter_helpers import random_sorter, trained_sorter
+from tests.sorter_helpers import random_on, random_sorter, trained_sorter
 
 EVERY_INPUT = list(itertools.product(range(5), repeat=4))
 PAIR = [[3, 1, 4, 1], [0, 2, 2, 4]]
@@ -39,8 +40,40 @@ def test_a_compiled_sort_is_perfect(program, vocab):
 
 
 def test_a_compiled_reversal_sorts_only_what_descends():
-    scores = si.evaluate(si.rasp.compile(si.rasp.reverse(), vocab=["b", "a", "c"], max_length=3))
+    reversal = si.rasp.compile(si.rasp.reverse(), vocab=["b", "a", "c"], max_length=3)
+    with pytest.warns(UserWarning, match="scored as a sort, but its output 'reverse' seems to be none"):
+        scores = si.evaluate(reversal)
     assert (scores.sequence_accuracy, scores.contains_all_inputs, scores.unique_accuracy) == (10 / 27, 1, 1 / 6)
+    assert si.evaluate(reversal, task=si.SequenceTask("reverse", 3, 3, values="abc")).sequence_accuracy == 1
+
+
+def test_a_compiled_swap_policy_is_not_silently_scored_as_a_sort_but_a_sort_of_any_name_is():
+    for probe in (si.evaluate, si.evaluate_inputs, si.ablate_heads):
+        with pytest.warns(UserWarning, match=r"Agent\.from_model"):
+            probe(si.rasp.compile(si.rasp.first_descent(), range(4), 4))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            probe(si.rasp.compile(si.rasp.sort().named("mine"), range(3), 4))
+
+
+def test_each_target_and_length_has_the_scores_of_a_count_by_hand():
+    task = si.SequenceTask({"up": "sort", "back": "reverse"}, 3, 3, min_length=2)
+    sorter = random_on(task)
+    scores, counted = si.evaluate(sorter), []
+    table = scores.to_frame().query("metric == 'token_accuracy'").set_index(["target", "length"])
+    for (name, token, answer), length in itertools.product([("up", 3, np.sort), ("back", 4, np.fliplr)], [2, 3]):
+        inputs = np.array(list(np.ndindex(*[3] * length)))
+        outputs = sorter.model(torch.tensor(np.insert(inputs, 0, token, axis=1)))[:, 1:].argmax(dim=-1).numpy()
+        counted += (shares := (outputs == answer(inputs)).mean(axis=1)).tolist()
+        assert table.loc[(name, length), ["value", "n_inputs"]].tolist() == pytest.approx([shares.mean(), 3**length])
+    assert (scores.token_accuracy, scores.n_inputs) == pytest.approx((np.mean(counted), 72))
+    rows = si.evaluate_inputs(sorter)
+    assert (rows.token_accuracy.tolist(), rows.target.tolist()) == (counted, ["up"] * 36 + ["back"] * 36)
+
+
+def test_the_null_is_the_best_of_all_constant_answers():
+    inputs = np.sort(EVERY_INPUT)
+    best = max((inputs == constant).mean() for constant in EVERY_INPUT)
+    assert si.evaluate(random_sorter()).token_accuracy_null == pytest.approx(best)
 
 
 def test_a_numerical_output_cannot_be_scored():
