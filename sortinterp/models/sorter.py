@@ -384,8 +384,9 @@ class Sorter(TrainedModel):
                 f"this sorter's task is {self.task}, but task= gives {given}. Pass the one that it was trained on. To "
                 "put it on another, use sortinterp.Sorter.from_model(sorter, task=...)."
             )
-        for model in [*self.snapshots.values(), self]:
-            model.adapter = dataclasses.replace(model.adapter, task=task)
+        self.adapter = dataclasses.replace(self.adapter, task=task)
+        for snapshot in self.snapshots.values():
+            snapshot.adapter = self.adapter
 
     def __repr__(self) -> str:
         shape, training = self.network.architecture, self.training

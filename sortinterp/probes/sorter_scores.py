@@ -193,7 +193,8 @@ class SorterScorer:
         output_ranks = self._ranks_of(outputs)
         results = benchmarks(ranks, output_ranks, None if task is None or task.sorts else answers)
         results["token_accuracy_null"] = np.full(len(inputs), constant_accuracy(answers))
-        return _Scored(inputs, outputs, output_ranks == answers, results, np.diff(np.sort(ranks)).all(axis=1))
+        is_unique = np.asarray(np.diff(np.sort(ranks)).all(axis=1))
+        return _Scored(inputs, outputs, output_ranks == answers, results, is_unique)
 
     def scores(self, given: Any) -> SorterScores:
         exhaustive = given is None and sum(space.size for space in self.spaces) <= SAMPLES

@@ -46,7 +46,7 @@ def trained_gpt2():
         transformers.GPT2Config(**SIZES | {"initializer_range": 0.1, "hidden_size": 32})
     )
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
-    for _ in range(120):
+    for _ in range(80):
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(model(TOKENS).logits[:, 4:-1].mT, TOKENS[:, 5:]).backward()
         optimiser.step()

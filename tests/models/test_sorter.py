@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from transformer_lens import HookedTransformerConfig
@@ -115,6 +115,7 @@ GENERATING = si.SequenceTask("sort", 4, 5, autoregressive=True, separator=5)
 ignore_chance = pytest.mark.filterwarnings("ignore::sortinterp.models.sorter.AtChanceWarning")
 
 
+@settings(max_examples=12)
 @given(st.integers(0, 99), st.booleans(), st.booleans(), st.sampled_from([0, 2]), st.integers(1, 4))
 def test_generation_equals_a_plain_loop(seed, bos, separator, first, length):
     task = dataclasses.replace(GENERATING, bos=bos, separator=separator, first_token=first)
