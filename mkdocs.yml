@@ -88,6 +88,8 @@ nav:
           - metrics.md
           - probes.md
           - proofs.md
+          - patching.md
+          - circuits.md
           - compression.md
           - views.md
       - Many runs:

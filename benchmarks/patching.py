@@ -22,7 +22,7 @@ from sortinterp.probes.hooks import untrained
 SORTER = Architecture(
     3, 1, d_model=50, d_head=50, n_ctx=10, d_vocab=10, d_vocab_out=10, d_mlp=100, attention_dir="bidirectional"
 )
-REPEATS = 7
+REPEATS = 15
 
 
 def ours(model: HookedTransformer, clean: np.ndarray, corrupted: np.ndarray) -> np.ndarray:

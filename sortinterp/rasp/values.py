@@ -27,7 +27,8 @@ def plain(value: Value) -> Value:
 
 def typed(value: Value) -> Hashable:
     """A key that keeps apart values which Python calls equal and a function can tell apart, such as 1, 1.0 and True."""
-    return tuple(map(typed, value)) if isinstance(value, tuple) else (type(value), value)
+    key: tuple[object, ...] = tuple(map(typed, value)) if isinstance(value, tuple) else (type(value), value)
+    return key
 
 
 def is_number(value: Value) -> bool:

@@ -84,12 +84,14 @@ class LeanModel:
         both = pad(torch.cat([stream, donor], dim=1), (0, 1), value=1)
         choice = _row_choice(stream.shape[1], tokens, self._needed(stream.shape[1], layer), stream.device)
         after = (self._after_mlp(self._after_shared_attention(both[some], layer, choice), layer) for some in passes)
-        return torch.cat([self._from_layer(rows, layer + 1) for rows in after]).unflatten(0, (len(both), len(tokens)))
+        with torch.inference_mode():  # which keeps less about each of many small operations
+            parts = [self._from_layer(rows, layer + 1) for rows in after]
+        return torch.cat(parts).unflatten(0, (len(both), len(tokens)))
 
     def _from_layer(self, rows: Rows, layer: int, streams: list[Stream] | None = None) -> Logits:
         for number in range(layer, len(self._layers)):
             if streams is not None:
-                streams.append(rows[..., :-1])
+                streams.append(rows[..., :-1].clone())
             rows = self._after_mlp(self._after_attention(rows, number), number)
         return rows
 
@@ -101,12 +103,15 @@ class LeanModel:
         return [first + each for each in self._outputs]
 
     def _after_attention(self, rows: Rows, layer: int) -> Rows:
-        at = self._needed(length := rows.shape[1], layer)
-        asking = result = rows if at == list(range(length)) else rows[:, at]
+        """The stream after attention, where it is needed. It may be written over `rows`."""
+        at, mixes = self._needed(length := rows.shape[1], layer), []
+        result = rows if at == list(range(length)) else rows[:, at]
         for qk, ov in self._layers[layer].heads:
-            by_source = _scores(asking, qk, rows).flatten(0, 1).T.contiguous().view(length, len(rows), -1, 1)
+            by_source = _scores(result, qk, rows).flatten(0, 1).T.contiguous().view(length, len(rows), -1, 1)
             pattern = self._softmax(by_source, at).flatten(1).T.contiguous().view(len(rows), -1, length)
-            result = torch.baddbmm(result, pattern, rows @ ov)
+            mixes.append((pattern, rows @ ov))
+        for pattern, values in mixes:
+            result.baddbmm_(pattern, values)
         return result
 
     def _after_shared_attention(self, both: Rows, layer: int, choice: _RowChoice) -> Rows:

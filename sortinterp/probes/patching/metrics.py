@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float, Int
 
 from sortinterp import checks
@@ -14,10 +15,7 @@ from sortinterp.probes.patching.pairs import correct_outputs, same_outputs
 from sortinterp.probes.patching.sites import chosen
 from sortinterp.probes.tables import check_size
 
-if TYPE_CHECKING:
-    import torch
-
-MetricArgument = str | Callable[["torch.Tensor"], Any] | None
+MetricArgument = str | Callable[[torch.Tensor], Any] | None
 
 
 class Baseline(NamedTuple):
@@ -77,8 +75,6 @@ class Metric:
         corrupted: Float[torch.Tensor, "pair output column"] | None = None,
     ) -> Baseline:
         """The baseline of some pairs. Without a corrupted run, the rival of the clean choice is its runner-up."""
-        import torch
-
         choice = clean.argmax(-1, keepdim=True)
         if self._kind == "logit_diff":
             rival = (clean.scatter(-1, choice, -np.inf) if corrupted is None else corrupted).argmax(-1, keepdim=True)
@@ -106,9 +102,11 @@ class Metric:
         after, before = patched.cpu().double(), before.cpu().double()
         if self._kind == "squared_error":
             return (after - before).square().mean((-1, -2))
-        log_after, log_before = ((each / self._model.adapter.temperature).log_softmax(-1) for each in (after, before))
+        # Columns go first, since softmax is several times slower along a short last axis.
+        scaled = (each.movedim(-1, 0).contiguous() / self._model.adapter.temperature for each in (after, before[None]))
+        log_after, log_before = (each.log_softmax(dim=0) for each in scaled)
         terms = (log_before.exp() * (log_before - log_after)).where(log_before.isfinite(), 0)
-        return terms.sum(-1).clamp(min=0).mean(-1)
+        return terms.sum(dim=0).clamp(min=0).mean(-1)
 
     def check_logits_size(self, shape: tuple[int, int], baseline: Baseline) -> None:
         """Refuse to keep the logits of `shape` patches and pairs, if they would not fit in memory."""
@@ -122,8 +120,6 @@ class Metric:
 
         Unless a value is needed for `each` pair, the user's function may return one for all of them.
         """
-        import torch
-
         if self.function is None:
             return np.hstack([np.vstack([self.values(one, base).numpy() for one in groups]) for base, groups in parts])
         kept = []  # the function may index by row, so it must see all the rows at once

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 
 from sortinterp import checks
@@ -22,7 +23,6 @@ from sortinterp.probes.tables import check_table_size, labels, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
-    import torch
 
 MAX_EDGES = 200_000
 _ROUNDING = 1e-4  # of the residual stream's largest value
@@ -125,12 +125,10 @@ class PathRunner:
 
     def _change(self, name: str, value: torch.Tensor) -> Float[torch.Tensor, "copy batch position source d_model"]:
         """What the sources at a hook point wrote in the donor run, less what they write with this `value`."""
-        import torch
-
         change = self._donors[name] - value.unflatten(0, (-1, len(self._tokens)))
         if not name.endswith("hook_z"):
             return change[..., None, :]
-        w_o = self._model.model.get_submodule(name.removesuffix(".hook_z")).W_O.detach()
+        w_o = self._model.model.get_parameter(name.replace("hook_z", "W_O")).detach()
         return torch.einsum("cbphk,hkd->cbphd", change, w_o)
 
     def _check_sums(self, own: Activations, donors: Activations) -> None:
@@ -155,8 +153,6 @@ class PathRunner:
         self, edge_sets: Sequence[Edges], at: list[int] | None = None
     ) -> Iterator[Float[torch.Tensor, "copy batch output column"]]:
         """The output logits with each set of edges replaced, some sets at a time."""
-        import torch
-
         for some in self.passes(len(edge_sets)):
             weights = torch.zeros(len(edge_sets[some]), len(self._graph))
             for row, edges in zip(weights, edge_sets[some], strict=True):
@@ -169,8 +165,6 @@ class PathRunner:
         self, weights: Float[torch.Tensor, "copy edge"], at: list[int] | None = None
     ) -> Float[torch.Tensor, "copy batch output column"]:
         """The output logits for each row of weights, from 0 (as it is) to 1 (the donor's), at the tokens `at`."""
-        import torch
-
         graph, module, (batch, length) = self._graph, self._model.model, self._tokens.shape
         like = self._donors["hook_embed"]
         table = like.new_zeros((len(weights), len(graph.sources), len(graph.targets)))

@@ -52,7 +52,7 @@ def circuit_diagram(circuit: Circuit, edges: int | None = None) -> Figure:
     widths = 1 + 6 * np.sqrt(shown.score.abs() / (shown.score.abs().max() or 1))
     for edge, head, kind, width, dotted in zip(shown.itertuples(), heads, kinds, widths, opposes, strict=True):
         name, colour, aside = _KINDS[kind]
-        x, y = _curve(places[edge.source], places[head], aside, np.array(list(places.values()))).T
+        x, y = _curve(places[str(edge.source)], places[head], aside, np.array(list(places.values()))).T
         line = {"color": colour, "width": width, "dash": "dot" if dotted else "solid"}
         hover = f"{edge.source} to {edge.target}: {edge.score:.3g}<extra></extra>"
         figure.add_scatter(x=x, y=y, mode="lines", line=line, hovertemplate=hover, legendgroup=name, showlegend=False)
