@@ -69,6 +69,11 @@ def test_in_one_layer_the_paths_into_the_logits_add_up_to_the_whole_effect(d_mlp
     close(si.patch_path(model, *IDS, target="logits", metric="logit_diff").effect.sum(), whole.mean())
 
 
+def test_half_precision_is_no_broken_sum():
+    full, half = (si.patch_path(model, *IDS, target="logits").effect for model in (bare(), bare().half()))
+    close(half, full, atol=0.05)
+
+
 def test_a_users_hook_acts_unless_it_breaks_the_sum():
     model = bare()
     with si.intervene(model, site="z", heads=0, values=0):

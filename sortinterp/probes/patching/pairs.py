@@ -42,11 +42,11 @@ def make_pairs(model: Any, inputs: Any = None, *, kind: str = "answer", samples:
         seed: The seed of the draws.
 
     Example:
-        >>> agent = si.reference_agent(length=3)
-        >>> si.make_pairs(agent, [20, 10, 30]).corrupted.tolist()
-        [[30, 10, 20]]
+        >>> agent = si.reference_agent(length=4)
+        >>> si.make_pairs(agent, [10, 30, 20, 40]).corrupted.tolist()
+        [[40, 20, 30, 10]]
         >>> len(si.patch(agent, *si.make_pairs(agent)))
-        3
+        4
     """
     subject, generator = adapted(model), np.random.default_rng(checks.seed(seed))
     adapter, kind = subject.adapter, checks.one_of("kind", kind, ["answer", "reversed", "swap", "random"])

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_EDGES = 200_000
-_ROUNDING = 1e-4  # of the residual stream's largest value
+_ROUNDING = 1e-4  # of the residual stream's largest value; more in half precision
 
 Edges = Int[np.ndarray, " edge"]
 """Indices into a graph's edges."""
@@ -138,7 +138,8 @@ class PathRunner:
         for name, _, depth in self._graph.readers:
             total = sum(change for each, change in zip(writers, changes, strict=True) if each.depth < depth)
             before, after = (run[name].reshape(*self._tokens.shape, -1, run[name].shape[-1]) for run in (own, donors))
-            if not (after - before - total).abs().max() <= _ROUNDING * max(before.abs().max(), after.abs().max()):
+            rounding = max(_ROUNDING, 8 * torch.finfo(before.dtype).eps)
+            if not (after - before - total).abs().max() <= rounding * max(before.abs().max(), after.abs().max()):
                 raise ValueError(
                     f"at {name}, this model's residual stream is not the sum of what its embeddings, heads and MLPs "
                     "write, so it has no separate paths. Remove any hook that overwrites that stream or attn_out (one "
