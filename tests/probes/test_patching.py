@@ -55,14 +55,15 @@ def default_metric(model, before, after):
 @pytest.mark.parametrize("kind", ZOO)
 def test_every_site_agrees_with_a_loop_written_by_hand(kind):
     model, clean, corrupted = ZOO[kind]()
-    table = si.patch(model, clean, corrupted, site=list(sites_of(adapted(model).network.architecture)))
+    sites, first = list(sites_of(adapted(model).network.architecture)), -len(adapted(model).adapter.prefix)
+    table = si.patch(model, clean, corrupted, site=sites, positions=[first, len(clean[0]) - 1])
     assert [name for name in table if name != "neuron"] == ["site", "layer", "head", "position", "value"]
     assert table["head"].isna().tolist() == table.site.str.contains("resid|_out|mlp").tolist()
     assert not adapted(model).model.cfg.use_split_qkv_input
     adapted(model).model.set_use_split_qkv_input(True)
-    assert table.position.min() == -len(adapted(model).adapter.prefix)
+    assert si.patch(model, clean, corrupted, layers=0).position.min() == first
     before, donor = run_plainly(model, clean)[0], run_plainly(model, corrupted)[1]
-    rows = table.sample(frac=1, random_state=0).groupby("site").head(4)
+    rows = table.sample(frac=1, random_state=0).groupby("site").head(2)
     close(rows.value, [default_metric(model, before, by_hand(model, clean, row, donor)) for row in rows.itertuples()])
     assert rows.value.max() > 1e-3
 

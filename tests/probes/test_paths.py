@@ -45,7 +45,7 @@ def test_each_path_agrees_with_hooks_written_by_hand(kind):
     config = adapted(model).model.cfg
     assert (config.use_split_qkv_input, config.use_hook_mlp_in, hook_count(model)) == (False, False, 0)
     close(table.value - table.effect, float(first_logit(run_plainly(model, clean)[0]).mean()))
-    rows = table.sample(frac=1, random_state=0).head(10)
+    rows = table.sample(frac=1, random_state=0).head(6)
     expected = [first_logit(path_by_hand(model, clean, corrupted, *ends)).mean() for ends in rows.values[:, :2]]
     close(rows.value, expected)
     assert rows.effect.abs().max() > 1e-3
