@@ -83,7 +83,12 @@ def repair(
 
     if not certificate:
         warnings.warn(_unproved_message(certificate, trainer.imitator.steps), UnprovedWarning, stacklevel=2)
-    settings = {"learning_rate": rate, "proved": bool(certificate), "method": certificate.method}
+    settings = {
+        "learning_rate": rate,
+        "proved": bool(certificate),
+        "method": certificate.method,
+        "proof": certificate.proof,
+    }
     return trainer.imitator.agent("repair", seed, settings, trainer.history())
 
 

@@ -44,7 +44,8 @@ class EnvironmentTask:
             raise TypeError(f"task= must make one gymnasium.Env, but it returned a {type(environment).__name__}.")
         with environment:
             name = source if isinstance(source, str) else type(environment.unwrapped).__name__
-            return cls(name, *_token_row(environment.observation_space), _actions(environment.action_space), factory)
+            sizes = *_token_row(environment.observation_space), _actions(environment.action_space)
+        return cls(name, *sizes, factory)
 
     def make(self) -> gymnasium.Env:
         """A new environment."""

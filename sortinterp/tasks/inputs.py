@@ -10,6 +10,9 @@ from jaxtyping import Int, Shaped
 
 from sortinterp import checks
 
+_MAX_RANGE = 2**16  # a range is one sequence, and no model reads one so long
+_MAX_ITERATED = 4_000_000  # enough for every permutation of ten items
+
 
 class Batch(NamedTuple):
     """Sequences of one length, and whether they were given as a single sequence."""
@@ -22,8 +25,10 @@ def _without_tensors(inputs: Any) -> Any:
     if hasattr(inputs, "detach"):
         tensor = inputs.detach().cpu()
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    if isinstance(inputs, range | Iterator):
+        inputs = checks.limited("the input", inputs, _MAX_RANGE if isinstance(inputs, range) else _MAX_ITERATED)
     is_column_of_sequences = getattr(inputs, "dtype", None) == np.dtype(object) and inputs.ndim == 1
-    if isinstance(inputs, list | tuple | Iterator) or is_column_of_sequences:
+    if isinstance(inputs, list | tuple) or is_column_of_sequences:
         return [_without_tensors(item) for item in inputs]
     return inputs
 

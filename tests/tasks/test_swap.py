@@ -130,3 +130,10 @@ def test_nearly_sorted_draws_are_unsorted_and_nearer_than_uniform_ones(moves):
 def test_a_task_that_cannot_be_is_refused_with_the_cause(fields, message):
     with pytest.raises(ValueError, match=message):
         si.SwapTask(**fields)
+
+
+def test_a_huge_range_is_refused_unread_and_an_iterator_of_sequences_is_a_batch():
+    task = si.SwapTask(3)
+    with pytest.raises(ValueError, match="limit of 65,536"):
+        task.distance(range(10**12))
+    assert task.distance(itertools.permutations(range(3))).tolist() == [0, 1, 1, 2, 2, 3]

@@ -63,6 +63,8 @@ def plan_run(
     **settings: Any,
 ) -> AgentRun:
     """Check a run's arguments and choose its engine, before any work is done. The task is the default unless given."""
+    if misplaced := [name for name in ("moves", "noise", "hidden") if name in settings]:
+        raise ValueError(f"{misplaced[0]} is part of the task. Pass task=sortinterp.SwapTask({misplaced[0]}=...).")
     checks.known_settings(settings, PPOSettings.names())
     task = _fitting_task(architecture, task)
     steps = checks.whole("steps", steps, 0, MAX_STEPS)
