@@ -79,7 +79,7 @@ def explain_sorter(model: AdaptedModel, *, agreement: float, seed: int, progress
         ]
         if not sorted_share and not isinstance(model, Sorter):
             sentences.append("If it chooses swaps, pass it to sortinterp.Agent.from_model first.")
-    for each in ladder.sort_values("fits", ascending=False, kind="stable").itertuples():
+    for each in ladder.sort_values(["fits", "interchange"], ascending=False).itertuples():
         sentences += _findings(by_name[str(each.name)], each, table[table.name == each.name], agreement)
     sentences.append(f"With no intervention, the model sorts {percent(sorted_share)} of {len(inputs):,} inputs.")
 

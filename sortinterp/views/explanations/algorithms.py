@@ -21,7 +21,7 @@ _COLUMNS = {
     "dims": "Dimensions",
 }
 _TERMS = (
-    "Every right algorithm gives the same output, so they are told apart by interventions. A donor is another input. "
+    "Every right algorithm gives the same output, so they are told apart by interventions. "
     "Each test learns a subspace of the residual stream, the vector at each position that every layer adds to, and "
     "puts the donor's coordinates into a run. If the subspace holds the algorithm's variable, the model gives the "
     "output that the algorithm would give with the donor's value of it."
@@ -54,13 +54,14 @@ def interchanges(found: Explanation) -> Figure:
 
 
 def add_algorithms(page: Page, found: Explanation) -> None:
-    """Add the figure, the verdict on each algorithm, the program, every test, and the model's errors."""
+    """Add the answer, the figure, the verdict on each algorithm, the program, every test, and the model's errors."""
     tests, shares = pd.DataFrame(found.tests), dict.fromkeys(["Predicted output", "Untrained"], ".1%")
     caption = (
-        "A donor's counts fix the whole answer, so its items or its answer carry over just as well. A cross marks a "
-        "subspace that those explain better than the counts do, or that the counts explain less than half of."
+        "A donor is another input. Its counts fix the whole answer, so its items or its answer carry over just as "
+        "well. A cross marks a subspace that those explain better than the counts do, or that the counts explain "
+        "less than half of."
     )
-    page.view(interchanges(found), caption).paragraph(_TERMS)
+    page.paragraph(found.sentences[0]).view(interchanges(found), caption).paragraph(_TERMS).bullets(found.sentences[1:])
     page.section("The candidates").table(
         found.ladder.assign(after=_after(found.ladder))[list(_COLUMNS)].rename(columns=_COLUMNS),
         "The first stage at which each fits, in the fewest dimensions found; or else its best stage.",

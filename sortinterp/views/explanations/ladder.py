@@ -94,10 +94,11 @@ def explanation(explanation: Explanation, title: str = "What this model does") -
         'explanation.html'
     """
     found = _checked(explanation)
-    page = ExplanationPage(found, title).paragraph(" ".join(found.sentences))
+    page = ExplanationPage(found, title)
     if found.tests is not None:
         add_algorithms(page, found)
         return page
+    page.paragraph(" ".join(found.sentences))
     terms = "Agreement is the share of held-out inputs on which a description gives the model's own output."
     page.view(ladder(found), terms + " Its null is that of a random correct move.")
     if found.nearest in found.sources:
