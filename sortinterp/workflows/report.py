@@ -30,7 +30,7 @@ _MEANINGS = {
     "accuracy": "Accuracy is the share of inputs on which an agent's move brings it closer to sorted order. Its null, "
     "the score of chance, is that of a random move.",
     "sorted_share": "An agent can be right on most inputs and still not sort, since one wrong move can close a loop. "
-    "This is the share of starts from which it reaches sorted order.",
+    "This is the share of starts from which it reaches sorted order. Noise can break a loop, and so raise it.",
     "extra_moves": "Extra moves are those beyond the fewest that would do, on the starts that end sorted. An agent "
     "that sorts none has no value.",
     "vote_order": "A one-layer agent's choice is a sum of votes, one from each item. Vote order is the share of pairs "
@@ -114,7 +114,7 @@ def _sweep_page(sweep: SweepFolder, runs: pd.DataFrame) -> Page:
     page.section("Other scores")
     for score in others:
         page.paragraph(_MEANINGS[score]).view(curve(finished, x, score))
-    _add_table(page, finished, cells, scores)
+    _add_tables(page, finished, cells, scores)
     _add_settings(page, runs, kind)
     _add_best(page, sweep, finished, varied)
     return page
@@ -193,22 +193,25 @@ def _mean_change(pairs: Sequence[tuple[pd.DataFrame, pd.DataFrame]], score: str)
     return statistics.mean(joined * len(joined), within=joined.index.get_level_values(0))
 
 
-def _add_table(page: Page, runs: pd.DataFrame, cells: Mapping[str, pd.DataFrame], scores: Sequence[str]) -> None:
-    def entry(cell: pd.DataFrame, score: str) -> str:
-        estimate = statistics.mean(cell[score])
-        if score.endswith(_YARDSTICKS):
-            estimate = statistics.Estimate(estimate.value, count=estimate.count)
-        return _with_interval(estimate) + f", of {_count(estimate.count, 'run')}" * (0 < estimate.count < len(cell))
+def _add_tables(page: Page, runs: pd.DataFrame, cells: Mapping[str, pd.DataFrame], scores: Sequence[str]) -> None:
+    """The first score with its intervals, and then the means of the others, whose intervals the figures show."""
 
-    varied = varied_settings(runs)
-    rows = [
-        {name: compact(cell[name].iloc[0]) for name in varied}
-        | {"runs": len(cell)}
-        | {score: entry(cell, score) for score in scores}
-        for cell in list(cells.values())[:_MOST_ROWS]
-    ]
-    caption = "Means over seeds, with 95% intervals" + f": the first {_MOST_ROWS} rows" * (len(cells) > _MOST_ROWS)
-    page.section("All means").table(pd.DataFrame(rows), caption)
+    def entry(cell: pd.DataFrame, score: str) -> str:
+        known = cell[score].dropna().astype(float)
+        estimate = statistics.mean(known) if score == scores[0] else statistics.Estimate(known.mean(), count=len(known))
+        return _with_interval(estimate) + f", of {_count(len(known), 'run')}" * (0 < len(known) < len(cell))
+
+    varied, main = varied_settings(runs), [score for score in scores if score.startswith(scores[0])]
+    others = [score for score in scores if score not in main]
+    page.section("All means")
+    for columns, caption in ((main, "Means over seeds, with 95% intervals"), (others, "Means of the other scores")):
+        rows = [
+            {name: compact(cell[name].iloc[0]) for name in varied}
+            | {"runs": len(cell)}
+            | {score.replace("_", " "): entry(cell, score) for score in columns}
+            for cell in list(cells.values())[:_MOST_ROWS]
+        ]
+        page.table(pd.DataFrame(rows), caption + f": the first {_MOST_ROWS} rows" * (len(cells) > _MOST_ROWS))
 
 
 def _add_settings(page: Page, runs: pd.DataFrame, kind: RunKind) -> None:
@@ -225,7 +228,7 @@ def _add_best(page: Page, sweep: SweepFolder, runs: pd.DataFrame, varied: Sequen
     best = best_agent(runs) if kind is AGENTS else runs.nlargest(1, kind.headline[0]).iloc[0]
     names = [*varied, "seed"]
     page.section(f"The most accurate {kind.name}").paragraph(
-        f"It has {cell_label(names, best[names])}. It is the best of all runs, and need not be typical. "
+        f"It has {cell_label(names, list(best[names]))}. It is the best of all runs, and need not be typical. "
         f"Its file is {best.path}"
     )
     model = load(sweep.path / best.path)

@@ -19,7 +19,7 @@ def test_a_sweeps_report_draws_offline_and_lists_failed_runs(tmp_path, browser):
         runs = si.sweep(folder, length=4, d_model=[4, 8], seed=[0, 1], steps=4096, learning_rate=[1e-3, 1e30])
     (folder / "results.csv").unlink()
     with browser.open(si.report(folder)) as visit:
-        assert visit.wait_for_views() == 8
+        assert visit.wait_for_views() == 10
         text = visit.page.inner_text("body")
     assert all(part in text for part in ("<b>runs", "4 runs failed", "TrainingDiverged", "Few seeds", "Null"))
     assert runs.sort_values(["accuracy", "order"], na_position="first").path.iloc[-1].rpartition("/")[2] in text
@@ -57,6 +57,7 @@ def test_the_answer_comes_first_and_compares_only_like_runs(tmp_path, monkeypatc
     assert "Few seeds" not in text
 
 
+@pytest.mark.slow
 def test_three_varied_settings_are_legible(tmp_path, monkeypatch, browser):  # noqa: F811
     grid = itertools.product([4, 32], [1e-4, 1e-3, 3e-3, 1e-2], [0.5, 0.9, 0.99], [0, 1])
     rows = [
