@@ -179,7 +179,10 @@ def explore(
     """Write an offline page to run agents and edit their attention."""
     stems = [Path(model).name.removesuffix(SUFFIX) for model in models]
     names = stems if len(set(stems)) == len(stems) else models
-    print(f"Wrote {si.views.explorer(dict(zip(names, map(si.load, models), strict=True))).save(out)}")
+    agents = dict(zip(names, map(si.load, models), strict=True))
+    if sorters := [name for name, each in agents.items() if each.kind == "sorter"]:
+        raise ValueError(f"the explorer runs agents, and {sorters[0]} is a sorter. Try sortinterp explain on it.")
+    print(f"Wrote {si.views.explorer(agents).save(out)}")
 
 
 def explain(

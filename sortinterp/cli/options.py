@@ -88,6 +88,8 @@ def typed_settings(settings: Mapping[str, Any], others: list[str] | None) -> dic
         if not equals:
             raise ValueError(f"--set takes NAME=VALUE, such as l1=1e-5, but got {assignment!r}.")
         texts.setdefault(name.strip().replace("-", "_"), []).append(text)
+    if "task" in texts:
+        raise ValueError("give a task by its fields, such as --moves any, or --kind sorter --set target=reverse.")
     return {name: " ".join(parts) for name, parts in texts.items()}
 
 
@@ -113,7 +115,8 @@ def in_flags(message: str, flags: Collection[str]) -> str:
         is_advice = message[: match.start()].lower().endswith(("pass ", "use ", "with ", "try ", "or ", "and "))
         if option in flags and value is not None and (is_advice or not re.match(r"\d", value)):
             return f"{option} {value.strip(chr(34))}".strip()
-        if option in flags and value is None and ("_" in name or is_subject):
+        is_left_out = message[: match.start()].endswith(("Leave ", "Leave out "))
+        if option in flags and value is None and ("_" in name or is_subject or is_left_out):
             return option
         return f"--set {name}={value.strip(chr(34))}" if value and is_advice and "--set" in flags else match[0]
 
@@ -124,4 +127,5 @@ def in_flags(message: str, flags: Collection[str]) -> str:
         f"In Python: {each}" if index and re.search(r" sortinterp\.[A-Za-z]", each) else each
         for index, each in enumerate(sentences)
     )
-    return _KEYWORD.sub(flag, message)
+    message, _, settings = message.partition(" There are: ")  # the names of settings, which --set takes as they are
+    return _KEYWORD.sub(flag, message) + f" There are: {settings}" * bool(settings)

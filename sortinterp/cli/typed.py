@@ -6,7 +6,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sortinterp import checks
@@ -23,7 +23,7 @@ _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SP
 _NUMERIC_WORD = re.compile(r"[\[(]?(?:\.?\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\])]?", re.IGNORECASE)
 _RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
-_CHOICES = {"--moves": NAMED_MOVES, "--reward": SHAPING}
+_CHOICES: dict[str, Collection[str]] = {"--moves": NAMED_MOVES, "--reward": SHAPING}
 _OWN_MOVES = re.compile(r"\[\s*\[[-\d\s,]*\](?:\s*,\s*\[[-\d\s,]*\])*\s*\]")
 _FLAG = "--anneal-lr"  # CleanRL's users give it a value
 _DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
@@ -83,6 +83,8 @@ def values(name: str, text: str) -> list[Any]:
     """The values of a setting, from `32`, `2,4,8`, `2 4 8`, `[2, 4, 8]`, `1M,2M` or the inclusive range `0-9`."""
     if name == "moves":
         return _move_sets(text)
+    if name == "values":  # a sorter's vocabulary, which is one list
+        return [sequence(text)]
     text = _SPACED_THOUSANDS.sub(",", text)
     bare = re.sub(r"(?<=\d) ?(-|\.\.) ?(?=\d)", r"\1", re.sub(r"(?i)(?<=\d) (?=[kmb]\b)", "", _bare(text)))
     pieces = [bare] if _THOUSANDS.fullmatch(bare) and " 0" in bare else re.split(r",? ", bare.replace(";", " "))

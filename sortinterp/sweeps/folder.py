@@ -159,7 +159,7 @@ class SweepFolder:
     def check_fits(self, planned: Iterable[Planned]) -> None:
         """Refuse runs whose function has changed since other runs here were trained on it."""
         stored = filter(None, (self.stored(file.stem) for file in _model_files(self.path)))
-        check_same_functions(each.checksums for each in (*stored, *planned))
+        check_same_functions([*(each.checksums for each in stored), *(each.checksums for each in planned)])
 
     def has(self, planned: Planned) -> bool:
         """Whether the run is finished, with all the snapshots that it asks for."""
@@ -212,7 +212,8 @@ class SweepFolder:
 
 def with_full_paths(table: pd.DataFrame, folder: Path) -> pd.DataFrame:
     """The table, with each `path` that was relative to `folder` as one that `load` takes from anywhere."""
-    return table.assign(path=[None if pd.isna(name) else str(folder.absolute() / name) for name in table.path])
+    paths: list[Any] = [None if pd.isna(name) else str(folder.absolute() / name) for name in table.path]
+    return table.assign(path=paths)
 
 
 def read_runs(path: PathLike) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sortinterp import checks
-from sortinterp.sweeps.kinds import RunKind, Settings
+from sortinterp.sweeps.kinds import KINDS, RunKind, Settings
 from sortinterp.training.common import checked_snapshots
 
 MAX_RUNS = 100_000
@@ -88,6 +88,9 @@ def plan_grid(
     for name, value in {"engine": engine, "device": device}.items():
         if _axis(name, value) != [value]:
             raise ValueError(f"{name} says where runs train, and cannot be a list. Give each {name} its own folder.")
+    for name, other in itertools.product(grid, KINDS.values()):
+        if name in other.defaults and name not in kind.defaults:
+            raise ValueError(f'{name} is a setting of {other.name}s. Pass kind="{other.name}", or leave it out.')
     checks.known_settings(grid, [*kind.defaults, "task", "snapshots"])
     axes = {name: _axis(name, each, kind.depths.get(name, 0)) for name, each in grid.items() if name != "snapshots"}
     if empty := [name for name, values in axes.items() if not values]:

@@ -68,7 +68,7 @@ class RunKind:
 
     name: ClassVar[str]
     defaults: Mapping[str, Any]
-    task_type: ClassVar[type]
+    task_type: ClassVar[Any]
     later: ClassVar[tuple[str, ...]]
     depths: ClassVar[Mapping[str, int]]
     named = ("length", "d_model", "steps", "seed")
@@ -280,7 +280,7 @@ def _trained(run: SorterRun, on_steps: OnSteps) -> Sorter | Exception:
 
 
 AGENTS, SORTERS = AgentRuns(), SorterRuns()
-KINDS = {kind.name: kind for kind in (AGENTS, SORTERS)}
+KINDS: dict[str, RunKind] = {kind.name: kind for kind in (AGENTS, SORTERS)}
 
 
 def run_kind(name: str) -> RunKind:

@@ -180,7 +180,7 @@ def _as_rows(result: Any) -> pd.DataFrame:
 
 def _table(runs: pd.DataFrame, measurements: Sequence[Measurement]) -> pd.DataFrame:
     """Each measurement's rows, between the settings and the path of its run."""
-    runs = runs.assign(error=[each.error for each in measurements])
+    runs = runs.assign(error=pd.Series([each.error for each in measurements]))
     values = pd.concat([each.rows for each in measurements], ignore_index=True)
     values = values.rename(columns=lambda name: f"{name}_measured" if name in runs else name)
     runs = runs.loc[runs.index.repeat([len(each.rows) for each in measurements])].reset_index(drop=True)

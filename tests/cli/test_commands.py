@@ -194,6 +194,12 @@ def test_explain_prints_the_rule_and_writes_its_page(run, tmp_path):
         ("train --length 65", "error: --length must be from 2"),
         ("train --engine kernel --n-layers 3", "Use --engine torch."),
         ("sweep runs --length 8 --d-model 2 --steps 16 --num-envs 2 --num-steps 8", "Pass --reward shaped,"),
+        ("train --engine cuda", "Leave --engine out."),
+        ("train --set l1=1", "Pass --kind sorter,"),
+        ("train --kind sorter --moves any", "error: --moves is a setting of agents."),
+        ("train --set gama=1", "There are: length, d_model,"),
+        ("train --set task=CartPole-v1", "such as --moves any"),
+        ("explore sorter-plain", "Try sortinterp explain"),
         ("evaluate nothing", "`sortinterp pretrained` lists"),
         ("sort agent.safetensors 1,1,2", "(sortinterp train --kind sorter)"),
     ],
@@ -241,6 +247,7 @@ def test_sort_names_the_positions_of_any_swap(run):
     assert [place for place in range(4) if before[place] != after[place]] == [int(before[5]), int(before[7])]
 
 
+@pytest.mark.slow
 def test_a_sweep_over_tasks_prints_and_reports_each_apart(run, tmp_path):
     status, out, _ = run("sweep --length 3 --steps 1k --noise 0 .2 --moves any prefix runs")
     table = si.results("runs")
@@ -248,3 +255,10 @@ def test_a_sweep_over_tasks_prints_and_reports_each_apart(run, tmp_path):
     assert all(f"{row.accuracy:.4f} ({row.accuracy_null:.4f})" in out for row in table.itertuples())
     assert run("report runs")[0] == 0
     assert "Accuracy against moves, noise" in (tmp_path / "runs/report.html").read_text()
+
+
+def test_lists_that_are_one_value(run):
+    assert run("train --length 3 --moves '[[1,0,2], [1,2,0]]' --steps 0 --out a")[0] == 0
+    assert si.load("a").task == si.SwapTask(3, [[1, 0, 2], [1, 2, 0]])
+    assert run("train --kind sorter --length 3 --set vocab=2 --set values=a,b --steps 0 --out b")[0] == 0
+    assert run("sort b b,a,b")[1].split() == si.load("b")(["b", "a", "b"])

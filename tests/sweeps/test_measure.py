@@ -94,6 +94,7 @@ def test_every_setting_shows_in_the_signature_of_sweep():
     assert {name for kind in KINDS.values() for name in kind.defaults} < set(inspect.signature(si.sweep).parameters)
 
 
+@pytest.mark.slow
 def test_a_process_pool_runs_a_function_that_cannot_be_imported(folder):
     offset = 10
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
