@@ -39,6 +39,8 @@ _HELP = {
     "n_layers": "Layers.  [default: 1]",
     "n_heads": "Heads in each layer.  [default: 1]",
     "d_head": "Width of each head.  [default: d-model]",
+    "normalization_type": "none, or LN for layer norm.  [default: none]",
+    "attention_dir": "causal or bidirectional.  [default: causal]",
     "snapshots": "Steps at which to keep a copy of the model, such as 0,100k,500k.",
 }
 _PPO_HELP = {
@@ -56,6 +58,8 @@ _PPO_HELP = {
     "anneal_lr": "Let the learning rate fall to zero.",
     "max_episode_steps": "Steps after which an episode is cut off.",
     "reward": "sparse or shaped.",
+    "init_scale": "Factor on the spread of the first weights.",
+    "shared_critic": "Read the value from the actor's own body.",
 }
 
 

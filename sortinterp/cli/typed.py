@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from sortinterp import checks
+from sortinterp.models.configs import ATTENTION_DIRS
 from sortinterp.tasks.moves import NAMED_MOVES
 from sortinterp.tasks.swap import SHAPING
 
@@ -24,8 +25,9 @@ _NUMERIC_WORD = re.compile(r"[\[(]?(?:\.?\d[\d_.]*(?:e[+-]?\d+)?[kmb]?|[,;-])+[\
 _RANGE = re.compile(r"(\d+)(?:-|\.\.)(\d+)")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
 _CHOICES: dict[str, Collection[str]] = {"--moves": NAMED_MOVES, "--reward": SHAPING}
+_CHOICES |= {"--normalization-type": ("none", "ln"), "--attention-dir": ATTENTION_DIRS}
 _OWN_MOVES = re.compile(r"\[\s*\[[-\d\s,]*\](?:\s*,\s*\[[-\d\s,]*\])*\s*\]")
-_FLAG = "--anneal-lr"  # CleanRL's users give it a value
+_FLAGS = {"--anneal-lr": "anneal_lr", "--shared-critic": "shared_critic"}  # CleanRL's users give a flag a value
 _DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
 
 
@@ -45,9 +47,12 @@ def with_lists_joined(arguments: Sequence[str]) -> list[str]:
         option = name if word.startswith("--") else option if joined[-1:] == [option] else ""
         in_list = (numeric and joined[-1].startswith("--")) or bool(_NUMERIC_WORD.fullmatch(value))
         joined.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
-        if joined[-2:-1] == [_FLAG] and set(re.findall(r"[^\s,\[\]]+", word.lower())) <= {*_WORDS, "0", "1"}:
-            joined[-2:] = [f"{_FLAG}={word}"]
-    return [word.replace(f"{_FLAG}=", "--set=anneal_lr=") for word in joined]
+        follows_flag = len(joined) > 1 and joined[-2] in _FLAGS
+        if follows_flag and set(re.findall(r"[^\s,\[\]]+", word.lower())) <= {*_WORDS, "0", "1"}:
+            joined[-2:] = [f"{joined[-2]}={word}"]
+    for flag, setting in _FLAGS.items():
+        joined = [word.replace(f"{flag}=", f"--set={setting}=") for word in joined]
+    return joined
 
 
 def _bare(text: str) -> str:

@@ -19,6 +19,8 @@ MAX_WIDTH = 1024
 MAX_LAYERS = 16
 MAX_HEADS = 32
 MAX_PARAMETERS = 250_000_000
+NORMS = (None, "LN")
+ATTENTION_DIRS = ("causal", "bidirectional")
 _NAME_PREFIX = "sortinterp agent on "
 
 
@@ -40,6 +42,8 @@ def agent_architecture(
     n_layers: int = 1,
     n_heads: int = 1,
     d_head: int | None = None,
+    normalization_type: str | None = None,
+    attention_dir: str = "causal",
     task: Any = None,
 ) -> Architecture:
     """What `agent_config` describes, without the import of TransformerLens."""
@@ -55,6 +59,8 @@ def agent_architecture(
         n_ctx=task.length,
         d_vocab=task.n_tokens,
         d_vocab_out=task.n_actions,
+        normalization_type=checks.one_of("normalization_type", normalization_type, NORMS),
+        attention_dir=checks.one_of("attention_dir", attention_dir, ATTENTION_DIRS),
     )
     return within_size_limit(architecture)
 
@@ -86,6 +92,8 @@ def agent_config(
     n_layers: int = 1,
     n_heads: int = 1,
     d_head: int | None = None,
+    normalization_type: str | None = None,
+    attention_dir: str = "causal",
     task: Any = None,
 ) -> HookedTransformerConfig:
     """The config of an attention-only agent, with at most 250 million parameters.
@@ -96,6 +104,9 @@ def agent_config(
         n_layers: The number of attention layers.
         n_heads: The number of heads in each layer.
         d_head: The width of each head; `d_model` unless given.
+        normalization_type: None, or `"LN"` for a layer norm before each attention layer and before the unembedding.
+        attention_dir: `"causal"` or `"bidirectional"`. Only the last position is read, so with one layer the two give
+            the same agent.
         task: A `SwapTask`, or a Gymnasium environment's id or factory; adjacent swaps by default. The config's
             `model_name` records it, so that a model made from the config is never taken for one on another task.
 
@@ -104,14 +115,25 @@ def agent_config(
         5
     """
     task = None if task is None else as_agent_task(task)
-    architecture = agent_architecture(length, d_model, n_layers=n_layers, n_heads=n_heads, d_head=d_head, task=task)
-    if task is None or task == SwapTask(max(2, task.length)):
+    architecture = agent_architecture(
+        length,
+        d_model,
+        n_layers=n_layers,
+        n_heads=n_heads,
+        d_head=d_head,
+        normalization_type=normalization_type,
+        attention_dir=attention_dir,
+        task=task,
+    )
+    task = task or SwapTask(architecture.n_ctx)
+    # Without the causal mask, a model that does not name its task could be taken for a sorter.
+    if task == SwapTask(max(2, task.length)) and attention_dir == "causal":
         return architecture.to_config()
     return architecture.to_config(model_name=_NAME_PREFIX + json.dumps(task.to_json()))
 
 
 def task_of(config: HookedTransformerConfig) -> AgentTask | None:
-    """The task that `agent_config` was given, unless that was the default. An environment comes without its factory."""
+    """The task that `agent_config` recorded, if it did. An environment comes without its factory."""
     if not config.model_name.startswith(_NAME_PREFIX):
         return None
     return agent_task_from_json(json.loads(config.model_name.removeprefix(_NAME_PREFIX)))

@@ -32,7 +32,7 @@ from sortinterp.training.ppo.runs import (
     never_sorted,
     plan_run,
 )
-from sortinterp.training.ppo.settings import PPOSettings
+from sortinterp.training.ppo.settings import LATER_SETTINGS, PPOSettings
 from sortinterp.training.sorters.driver import initial_sorter, train_from
 from sortinterp.training.sorters.settings import SorterSettings
 
@@ -136,7 +136,8 @@ def _as_text(value: Any) -> Any:
     return json.dumps(value, separators=(",", ":")) if isinstance(value, tuple | dict) else value
 
 
-_AGENT_SHAPE = {"length": 6, "d_model": 32, "n_layers": 1, "n_heads": 1, "d_head": None}
+_LATER_SHAPE: Settings = {"normalization_type": None, "attention_dir": "causal"}
+_AGENT_SHAPE: Settings = {"length": 6, "d_model": 32, "n_layers": 1, "n_heads": 1, "d_head": None} | _LATER_SHAPE
 _AGENT_TASK = {"moves": "adjacent", "noise": 0.0, "hidden": 0.0}
 
 
@@ -146,7 +147,7 @@ class AgentRuns(RunKind):
     name = "agent"
     defaults = _AGENT_SHAPE | {"steps": 1_000_000, "seed": 0} | dataclasses.asdict(PPOSettings()) | _AGENT_TASK
     task_type = SwapTask
-    later = tuple(_AGENT_TASK)
+    later = (*_LATER_SHAPE, *LATER_SETTINGS, *_AGENT_TASK)
     depths: ClassVar[Mapping[str, int]] = {"moves": 2}
     headline = (
         *("accuracy", "accuracy_null", "accuracy_ceiling", "sorted_share", "extra_moves"),
@@ -171,7 +172,8 @@ class AgentRuns(RunKind):
         return evaluate(model).to_dict() | {"ever_sorted": not never_sorted(model)}
 
     def on_remote_gpu(self, run: AgentRun, engine: str | None, device: str) -> AgentRun:
-        return dataclasses.replace(run, engine=chosen_engine(engine, run.architecture, run.task, device), device=device)
+        engine = chosen_engine(engine, run.architecture, run.task, device, run.settings.shared_critic)
+        return dataclasses.replace(run, engine=engine, device=device)
 
     def groups(self, runs: Sequence[AgentRun], workers: int) -> list[list[AgentRun]]:
         return populations(list(runs), workers)

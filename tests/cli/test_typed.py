@@ -125,6 +125,7 @@ def test_numbers_after_an_option_join_it_and_the_folder_does_not():
         ("--anneal-lr False runs", "--set=anneal_lr=False runs"),
         ("--anneal_lr=no,yes runs", "--set=anneal_lr=no,yes runs"),
         ("--anneal-lr 0 1 runs", "--set=anneal_lr=0 1 runs"),
+        ("--shared-critic no,yes runs", "--set=shared_critic=no,yes runs"),
         ("--anneal-lr runs", "--anneal-lr runs"),
     ],
 )

@@ -6,7 +6,6 @@ import numpy as np
 
 from sortinterp.models.configs import agent_architecture, critic_architecture
 from sortinterp.tasks.swap import SwapTask
-from sortinterp.training.ppo.engines import Checkpoint
 from sortinterp.training.ppo.kernel.memory import ACTION
 from sortinterp.training.ppo.runs import plan_run
 from sortinterp.training.ppo.streams import Purpose, random_bits, stream_key
@@ -23,8 +22,9 @@ def random_start(length=6, d_model=12, *, sharpness=1.0, seed=0, shape=None, tas
     weights = tuple(random_network(each, 2 * seed + role).weights() for role, each in enumerate(shapes))
     for each in weights:
         each["blocks.0.attn.W_K"] *= sharpness
-    start = Checkpoint.start(architecture, run.settings.num_envs, seed, task)
-    return run, dataclasses.replace(start, weights=weights)
+    start = run.start()
+    critic = {name: weights[1][name] for name in start.weights[1]}
+    return run, dataclasses.replace(start, weights=(weights[0], critic))
 
 
 def played_by(engine, run):

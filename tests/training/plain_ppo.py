@@ -24,11 +24,17 @@ class PlainPPO:
         self.settings, self.task, self.steps = run.settings, run.task, checkpoint.steps
         self.observation_key = stream_key(run.seed, Purpose.OBSERVATIONS)
         shapes = run.architecture, critic_architecture(run.architecture)
+        actor, critic = checkpoint.weights
+        self.names = list(actor), list(critic)
         self.actor, self.critic = (
             build_module(shape.config_fields(), {name: array.astype(np.float64) for name, array in weights.items()})
-            for shape, weights in zip(shapes, checkpoint.weights, strict=True)
+            for shape, weights in zip(shapes, (actor, actor | critic), strict=True)
         )
-        self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
+        if self.settings.shared_critic:
+            for name, part in self.actor.named_children():
+                if name != "unembed":
+                    setattr(self.critic, name, part)
+        self.parameters = list(dict.fromkeys([*self.actor.parameters(), *self.critic.parameters()]))
         self.optimiser = torch.optim.Adam(self.parameters, lr=self.settings.learning_rate, eps=1e-5)
         self.episode_steps = checkpoint.episodes.steps.copy()
 
@@ -104,7 +110,7 @@ class PlainPPO:
         """The gradient of the loss over the whole rollout, as one minibatch."""
         self.optimiser.zero_grad()
         self.loss(*self.samples(played))[0].backward()
-        return [{name: p.grad.numpy() for name, p in model.named_parameters()} for model in (self.actor, self.critic)]
+        return self._named(lambda parameter: parameter.grad.numpy())
 
     def update(self, played, orders):
         """One update, with the samples of each epoch in the given order. Gives the mean of each measure."""
@@ -120,9 +126,11 @@ class PlainPPO:
         return {name: np.mean([each[name] for each in measured]) for name in measured[0]}
 
     def weights(self):
-        return [
-            {name: p.detach().numpy() for name, p in model.named_parameters()} for model in (self.actor, self.critic)
-        ]
+        return self._named(lambda parameter: parameter.detach().numpy())
+
+    def _named(self, read):
+        models = zip((self.actor, self.critic), self.names, strict=True)
+        return [{name: read(model.get_parameter(name)) for name in names} for model, names in models]
 
 
 def assert_same_weights(ours, theirs, atol):

@@ -96,6 +96,23 @@ def test_two_layers_match_autograd(case):
     assert_matches_autograd(run, start)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"length": 5},
+        {"length": 8, "d_model": 32},
+        {"length": 9, "sharpness": 300},
+        {"shape": {"n_heads": 3, "d_head": 5}},
+        {"length": 17},
+        {"task": SwapTask(13, "any", hidden=0.2), "shape": {"n_heads": 2}},
+        {"shape": TWO_LAYERS},
+    ],
+    ids=str,
+)
+def test_a_shared_critic_matches_autograd(case):
+    assert_matches_autograd(*random_start(**case, shared_critic=True, **ONE_MINIBATCH | {"num_steps": 9}))
+
+
 def test_attention_to_a_token_that_is_absent_does_not_underflow():
     run, start = random_start(task=SwapTask(4, hidden=0.2), **ONE_MINIBATCH)
     for weights in start.weights:  # the scores ignore positions, and the blank outscores any item by far
@@ -136,6 +153,8 @@ def assert_matches_autograd(run, start):
         {"shape": TWO_LAYERS | {"n_heads": 2}, "num_envs": 11, "num_steps": 14, "num_minibatches": 2},
         {"task": SwapTask(5, "any", noise=0.2, hidden=0.2), "num_steps": 16, "max_episode_steps": 5},
         {"task": SwapTask(12, "any"), "num_steps": 8, "reward": "shaped"},
+        {"length": 8, "d_model": 32, "shared_critic": True, "num_steps": 16},
+        {"shape": TWO_LAYERS, "shared_critic": True, "num_steps": 8},
         {"length": 3, "d_model": 1, "num_envs": 1, "num_steps": 2, "num_minibatches": 1, "learning_rate": 0.003},
     ],
     ids=str,

@@ -52,6 +52,7 @@ def replay(engine, rate, played, orders):
         {"d_model": 32},
         {"length": 3, "reward": "shaped", "max_episode_steps": 4, "num_steps": 16, "learning_rate": 0.003},
         {"length": 10, "shape": {"n_heads": 2, "d_head": 5}, "num_envs": 3, "num_steps": 20, "ent_coef": 0.1},
+        {"length": 4, "shared_critic": True, "num_steps": 8},
     ],
     ids=str,
 )

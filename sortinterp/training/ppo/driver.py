@@ -75,8 +75,8 @@ def train_agent(
         snapshots: Steps at which to keep a copy of the agent, in `.snapshots`.
         progress: Whether to show a bar; by default only in a terminal or notebook.
         **settings: `learning_rate`, `num_envs`, `num_steps`, `update_epochs`, `num_minibatches`, `gamma`,
-            `gae_lambda`, `clip_coef`, `ent_coef`, `vf_coef`, `max_grad_norm`, `anneal_lr`, `max_episode_steps` and
-            `reward`.
+            `gae_lambda`, `clip_coef`, `ent_coef`, `vf_coef`, `max_grad_norm`, `anneal_lr`, `max_episode_steps`,
+            `reward`, `init_scale` and `shared_critic`.
 
     Raises:
         TrainingDiverged: If the weights or gradients stop being finite.
@@ -95,6 +95,8 @@ def train_agent(
     arguments = {"seed": 0 if seed is None else seed, "snapshots": snapshots, "engine": engine, "device": device}
     architecture, task = architecture_and_task(config, task)
     run = plan_run(architecture, steps, task=task, **arguments, **settings)
+    if start is not None:
+        _check_keeps_its_start(start, run.settings)
     record = Record(_on_checked_device(run), start)
     with progress_bar(record.final_step, "training", "step", progress, initial=record.step) as bar:
         (result,) = (each.result() for each in _train([record], bar.update))
@@ -103,6 +105,16 @@ def train_agent(
     if never_sorted(result):
         checks.warn(NEVER_SORTED, NeverSortedWarning)
     return result
+
+
+def _check_keeps_its_start(agent: Agent, settings: PPOSettings) -> None:
+    """Refuse a change to a setting that has already made the agent's weights."""
+    for name in ["init_scale", *["shared_critic"] * (agent.critic_network is not None)]:
+        if getattr(settings, name) != (had := agent.training.settings.get(name, getattr(PPOSettings, name))):
+            raise ValueError(
+                f"{name} is fixed when training starts, and for this agent it is {had}. "
+                f"Leave out {name}, or train a new agent."
+            )
 
 
 def populations(runs: Iterable[AgentRun], workers: int = 1) -> list[list[AgentRun]]:
@@ -292,9 +304,8 @@ class Record:
         return self._diverged_at is not None
 
     def first_checkpoint(self) -> Checkpoint:
-        if self._start is None:
-            return Checkpoint.start(self.run.architecture, self.run.settings.num_envs, self.run.seed, self.run.task)
-        return Checkpoint.of(self._start, self.run.settings.num_envs, self.run.seed)
+        fresh = self.run.start()
+        return fresh if self._start is None else Checkpoint.of(self._start, fresh)
 
     def stops(self) -> list[int]:
         """The steps at which a checkpoint is needed."""
@@ -328,7 +339,7 @@ class Record:
                 f"training diverged by step {self._diverged_at:,}: the weights or gradients are no longer finite. "
                 f"Lower learning_rate (it is {run.settings.learning_rate:g})."
             )
-        settings = dataclasses.asdict(run.settings)
+        settings = run.settings.to_json()
         training = Training(
             self._methods, self.step, run.seed, settings, run.engine, run.device, self._history(), self._last.state()
         )
@@ -342,7 +353,8 @@ class Record:
 
     def _agent(self, checkpoint: Checkpoint, training: Training) -> Agent:
         shape, (actor, critic) = self.run.architecture, checkpoint.weights
-        return Agent(Network(shape, actor), None, training, Network(critic_architecture(shape), critic), self.run.task)
+        whole_critic = Network(critic_architecture(shape), actor | critic)
+        return Agent(Network(shape, actor), None, training, whole_critic, self.run.task)
 
     def _history(self) -> dict[str, np.ndarray]:
         rows = np.concatenate([np.empty((0, len(MEASURES) + 1), np.float32), *self._rows])

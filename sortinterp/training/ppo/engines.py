@@ -19,18 +19,23 @@ from sortinterp.tasks.external import AgentTask, EnvironmentTask
 from sortinterp.tasks.permutations import is_sorted
 from sortinterp.training.ppo.streams import Purpose, normals, random_bits, stream_key
 
-Pair = tuple[Weights, Weights]  # the actor's and the critic's
+Pair = tuple[Weights, Weights]
+"""The actor's parameters and the critic's own. The whole critic is `actor | critic`: a shared one has only its head."""
+
+HEAD = ("unembed.W_U", "unembed.b_U")
 _ROLES = ("actor", "critic")
 
 
-def initial_weights(architecture: Architecture, seed: int, purpose: Purpose = Purpose.ACTOR) -> Weights:
-    """The weights that a run with this seed starts from."""
+def initial_weights(
+    architecture: Architecture, seed: int, purpose: Purpose = Purpose.ACTOR, scale: float = 1.0
+) -> Weights:
+    """The weights that a run with this seed starts from. `scale` multiplies the matrices."""
     key, drawn = stream_key(seed, purpose), 0
 
     def draw(shape: tuple[int, ...]) -> np.ndarray:
         nonlocal drawn
         start, drawn = drawn, drawn + math.prod(shape)
-        return normals(key, start, drawn - start).reshape(shape)
+        return scale * normals(key, start, drawn - start).reshape(shape)
 
     return network.initial_weights(architecture, draw)
 
@@ -69,19 +74,29 @@ class Checkpoint:
     steps: int
 
     @classmethod
-    def start(cls, architecture: Architecture, num_envs: int, seed: int, task: AgentTask | None = None) -> Checkpoint:
+    def start(
+        cls,
+        architecture: Architecture,
+        num_envs: int,
+        seed: int,
+        task: AgentTask | None = None,
+        *,
+        init_scale: float = 1.0,
+        shared_critic: bool = False,
+    ) -> Checkpoint:
         """Where a new run stands."""
-        actor = initial_weights(architecture, seed)
-        critic = initial_weights(critic_architecture(architecture), seed, Purpose.CRITIC)
+        actor = initial_weights(architecture, seed, Purpose.ACTOR, init_scale)
+        critic = initial_weights(critic_architecture(architecture), seed, Purpose.CRITIC, init_scale)
+        if shared_critic:
+            critic = {name: critic[name] for name in HEAD}
         zeros = _zeros_like(actor), _zeros_like(critic)
         return cls((actor, critic), zeros, zeros, 0, Episodes.first(architecture.n_ctx, num_envs, seed, task), 0)
 
     @classmethod
-    def of(cls, agent: Agent, num_envs: int, seed: int) -> Checkpoint:
-        """Where `agent` stands, with its weights as they are now. Whatever it lacks starts afresh."""
-        fresh = cls.start(agent.network.architecture, num_envs, seed, agent.task)
+    def of(cls, agent: Agent, fresh: Checkpoint) -> Checkpoint:
+        """Where `agent` stands, with its weights as they are now. Whatever it lacks is taken from `fresh`."""
         critic = fresh.weights[1] if agent.critic_network is None else agent.critic_network.weights()
-        weights = _single(agent.network.weights()), _single(critic)
+        weights = _single(agent.network.weights()), _single({name: critic[name] for name in fresh.weights[1]})
         point = dataclasses.replace(fresh, weights=weights, steps=agent.training.steps)
         try:
             return point._with_state(agent.training.state) if agent.training.state else point

@@ -19,7 +19,7 @@ from sortinterp.tasks.external import AgentTask, EnvironmentTask, as_agent_task
 from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import TrainingDiverged as TrainingDiverged
 from sortinterp.training.common import checked_device, checked_snapshots
-from sortinterp.training.ppo.engines import initial_weights
+from sortinterp.training.ppo.engines import Checkpoint, initial_weights
 from sortinterp.training.ppo.settings import PPOSettings
 
 ENGINES = ("kernel", "cuda", "torch")
@@ -49,6 +49,12 @@ class AgentRun:
     snapshots: tuple[int, ...]
     engine: str
     device: str
+
+    def start(self) -> Checkpoint:
+        """Where the run stands before its first step."""
+        settings = self.settings
+        choices: dict[str, Any] = {"init_scale": settings.init_scale, "shared_critic": settings.shared_critic}
+        return Checkpoint.start(self.architecture, settings.num_envs, self.seed, self.task, **choices)
 
 
 def plan_run(
@@ -83,7 +89,7 @@ def plan_run(
         steps=steps,
         seed=checks.seed(seed),
         snapshots=checked_snapshots(snapshots, steps),
-        engine=chosen_engine(engine, architecture, task, device),
+        engine=chosen_engine(engine, architecture, task, device, ppo.shared_critic),
         device=device,
     )
 
@@ -115,7 +121,8 @@ def _config_architecture(config: Any) -> Architecture:
     if given.init_mode != "gpt2" or not np.isclose(given.initializer_range, architecture.to_config().initializer_range):
         raise ValueError(
             "the config's init_mode or initializer_range differs from the default for its d_model, and training draws "
-            "its own first weights. Make a new config, or pass sortinterp.Agent.from_model(HookedTransformer(config))."
+            "its own first weights. Make a new config and pass init_scale=, or pass "
+            "sortinterp.Agent.from_model(HookedTransformer(config))."
         )
     return architecture
 
@@ -150,15 +157,19 @@ def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
     return architecture_obstacle(dataclasses.replace(architecture, n_layers=1))
 
 
-def _cuda_obstacle(architecture: Architecture, task: AgentTask, device: str) -> str | None:
+def _cuda_obstacle(architecture: Architecture, task: AgentTask, device: str, shared_critic: bool) -> str | None:
     if not device.startswith("cuda"):
         return f"the device is {device}"
+    if shared_critic:
+        return "the critic is shared"
     return architecture_obstacle(architecture) if isinstance(task, SwapTask) else "the environment is your own"
 
 
-def chosen_engine(engine: str | None, architecture: Architecture, task: AgentTask, device: str) -> str:
+def chosen_engine(
+    engine: str | None, architecture: Architecture, task: AgentTask, device: str, shared_critic: bool = False
+) -> str:
     """The engine that was asked for, if it can serve, or by default the fastest that can."""
-    not_fused = _cuda_obstacle(architecture, task, device)
+    not_fused = _cuda_obstacle(architecture, task, device, shared_critic)
     if engine == "cuda" and not_fused:
         raise ValueError(
             'the CUDA kernel trains one-layer attention-only agents on a SwapTask, with device="cuda", '

@@ -16,6 +16,8 @@ ADAM_EPSILON = 1e-5
 ADVANTAGE_EPSILON = 1e-8
 CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 MAX_BATCH = 2**20
+MAX_INIT_SCALE = 1000
+LATER_SETTINGS = ("init_scale", "shared_critic")  # those that release 0.1.0 lacks
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,15 @@ class PPOSettings:
     anneal_lr: bool = False
     max_episode_steps: int = MAX_EPISODE_STEPS
     reward: str = "sparse"
+    init_scale: float = 1.0
+    shared_critic: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
             "anneal_lr": checks.flag("anneal_lr", self.anneal_lr),
             "reward": checks.one_of("reward", self.reward, SHAPING),
+            "init_scale": checks.real("init_scale", self.init_scale, 0, MAX_INIT_SCALE, above=True),
+            "shared_critic": checks.flag("shared_critic", self.shared_critic),
         }
         for name in ("num_envs", "num_steps", "update_epochs", "num_minibatches", "max_episode_steps"):
             checked[name] = checks.whole(name, getattr(self, name), 1, 2**31 - 1)
@@ -62,6 +68,11 @@ class PPOSettings:
     @classmethod
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings for a file, which leaves out `LATER_SETTINGS` at their defaults."""
+        usual = [name for name in LATER_SETTINGS if getattr(self, name) == getattr(PPOSettings, name)]
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in usual}
 
     @property
     def batch_size(self) -> int:

@@ -53,7 +53,7 @@ def check(device: Device) -> None:
     from sortinterp.training.ppo.kernel.engine import KernelEngine  # a machine may time the GPU without Numba
 
     runs = trial_runs()
-    starts = [Checkpoint.start(run.architecture, run.settings.num_envs, run.seed, run.task) for run in runs]
+    starts = [run.start() for run in runs]
     rates = np.array([[run.settings.learning_rate] for run in runs])
     engine = CudaEngine(runs, starts, device)
     history = engine.advance(range(len(runs)), rates)

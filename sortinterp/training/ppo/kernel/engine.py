@@ -1,5 +1,6 @@
 """The Python side of the kernel: it lays one agent out in the kernel's buffers, runs it, and reads it back."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from jaxtyping import Float
 
 from sortinterp.models.configs import critic_architecture
 from sortinterp.tasks.swap import SHAPING, SwapTask
-from sortinterp.training.ppo.engines import MEASURES, Checkpoint, Episodes, Experience, Pair
+from sortinterp.training.ppo.engines import HEAD, MEASURES, Checkpoint, Episodes, Experience, Pair
 from sortinterp.training.ppo.kernel import one_layer, tabulated
 from sortinterp.training.ppo.kernel.compiling import pack
 from sortinterp.training.ppo.kernel.loop import AVERAGED, run_updates
@@ -57,7 +58,9 @@ class KernelEngine:
 
     def __init__(self, run: AgentRun, start: Checkpoint) -> None:
         shape = run.architecture
-        self._run, self._shapes = run, (shape, critic_architecture(shape))
+        self._run, self._has_actor = run, not run.settings.shared_critic
+        with_value = dataclasses.replace(shape, d_vocab_out=1 + shape.d_vocab_out)
+        self._shapes = [shape, critic_architecture(shape)] if self._has_actor else [with_value]
         self._steps, self._adam_steps = start.steps, start.adam_steps
         self._key_biases = [{name: each[name] for name in each if name.endswith(".b_K")} for each in start.weights]
         sizes = [Parameters.starts(each)[-1] for each in self._shapes]
@@ -78,19 +81,27 @@ class KernelEngine:
 
     def named(self, flat: Float[np.ndarray, " size"]) -> Pair:
         """Views of one of `self.adam`'s arrays, under TransformerLens's names."""
-        actor, critic = (self._parameters(flat, role).named(shape) for role, shape in enumerate(self._shapes))
-        return actor, critic
+        views = [self._parameters(flat, role).named(shape) for role, shape in enumerate(self._shapes)]
+        if self._has_actor:
+            return views[0], views[1]
+        (both,) = views
+        return both | {name: both[name][..., 1:] for name in HEAD}, {name: both[name][..., :1] for name in HEAD}
 
     def _one_layer(self) -> OneLayer:
         shape, task, samples = self._run.architecture, self._run.task, len(self.rollout.tokens)
         sees_permutations = isinstance(task, SwapTask) and not task.is_noisy
+        networks = [self._network(role) for role in range(len(self._shapes))]
+        actor, critic = networks[0], networks[-1]
+        if not self._has_actor:
+            actor = actor._replace(tables=actor.tables.without_value(), table_grads=actor.table_grads.without_value())
         return OneLayer(
-            self._network(0),
-            self._network(1),
-            Block.allocate(shape, len(self.envs.rows)),
-            Block.allocate(shape, BLOCK),
+            actor,
+            critic,
+            Block.allocate(self._shapes[0], len(self.envs.rows)),
+            Block.allocate(self._shapes[0], BLOCK),
             Cells.allocate(shape, samples, sees_permutations, tabulated.suits(shape)),
             Lengthwise.allocate(shape, samples, sees_permutations),
+            self._has_actor,
             *panels(shape),
         )
 
@@ -116,8 +127,9 @@ class KernelEngine:
         )
 
     def _two_layers(self) -> TwoLayers:
-        blocks = (DeepBlock.allocate(self._run.architecture, samples) for samples in (len(self.envs.rows), BLOCK))
-        return TwoLayers(self._deep_network(0), self._deep_network(1), *blocks)
+        acting, learning = (DeepBlock.allocate(self._shapes[0], samples) for samples in (len(self.envs.rows), BLOCK))
+        networks = [self._deep_network(role) for role in range(len(self._shapes))]
+        return TwoLayers(networks[0], networks[-1], acting, learning, self._has_actor)
 
     def _deep_network(self, role: int) -> DeepNetwork:
         shape = self._shapes[role]

@@ -11,6 +11,8 @@
       cells             one layer, short: both networks' tables multiplied out, for `tabulated.py`
       long              one layer, long: each sample's tokens and their positions, for `lengthwise.py`
 
+With a shared critic, `critic` is the one network, and its outputs are the value and then the logits. `actor` is not run.
+
 Arrays are C-ordered, and floats are float32. A *source* is a token or a position: the tokens come first, then the
 positions, then each layer's b_O. Widths, sources and samples are padded with zeros to whole vectors. A padded weight
 has no gradient, so it stays zero, and a padded sample has the weight 0 in the loss.
@@ -124,6 +126,10 @@ class Tables(NamedTuple):
     qk: Float[np.ndarray, "head token source"]
     ov: Float[np.ndarray, "head output source"]
     direct: Float[np.ndarray, "output source"]
+
+    def without_value(self) -> Tables:
+        """Of a network that has both kinds of output, the first head's tables of the logits."""
+        return Tables(self.qk[:1], self.ov[:1, 1:], self.direct[1:])
 
 
 class Folding(NamedTuple):
@@ -251,6 +257,7 @@ class OneLayer(NamedTuple):
     learning: Block
     cells: Cells
     long: Lengthwise
+    has_actor: bool  # not where the critic is shared; the actor's tables are then views of the critic's
     panel: Float[np.ndarray, " size"]  # part of a matrix's gradient; the next two are views of it
     panel_by_d_head: Float[np.ndarray, "row d_head"]
     panel_by_d_model: Float[np.ndarray, "row d_model"]
@@ -348,6 +355,7 @@ class TwoLayers(NamedTuple):
     critic: DeepNetwork
     acting: DeepBlock
     learning: DeepBlock
+    has_actor: bool
 
     def tables(self) -> list[np.ndarray]:
         foldings = self.actor.folding, self.critic.folding

@@ -57,7 +57,8 @@ def factored_rank(shape: Architecture) -> int:
 @inlined
 def refold(nets: OneLayer) -> None:
     """Bring the tables up to date with the weights."""
-    fold(nets.actor)
+    if nets.has_actor:
+        fold(nets.actor)
     fold(nets.critic)
     nets.cells.in_use[0] = tabulated.tabulate(nets.actor.tables, nets.critic.tables, nets.cells)
 
@@ -77,10 +78,12 @@ def forward(nets: OneLayer, rollout: Rollout, rows: Rows, block: Block) -> None:
     if nets.cells.in_use[0]:
         tabulated.forward(nets.cells, rows, block)
     elif len(nets.long.tokens):
-        lengthwise.forward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
+        if nets.has_actor:
+            lengthwise.forward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
         lengthwise.forward(nets.critic, nets.long, rows, block, np.int64(VALUE))
     else:
-        attention.forward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+        if nets.has_actor:
+            attention.forward(nets.actor, rollout, rows, block, np.int64(LOGITS))
         attention.forward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
@@ -90,10 +93,12 @@ def backward(nets: OneLayer, rollout: Rollout, rows: Rows, block: Block) -> None
     if nets.cells.in_use[0]:
         tabulated.backward(nets.cells, rows, block)
     elif len(nets.long.tokens):
-        lengthwise.backward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
+        if nets.has_actor:
+            lengthwise.backward(nets.actor, nets.long, rows, block, np.int64(LOGITS))
         lengthwise.backward(nets.critic, nets.long, rows, block, np.int64(VALUE))
     else:
-        attention.backward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+        if nets.has_actor:
+            attention.backward(nets.actor, rollout, rows, block, np.int64(LOGITS))
         attention.backward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
@@ -104,15 +109,18 @@ def weight_gradients(nets: OneLayer) -> float:
         tabulated.untabulate(nets.cells, nets.actor.table_grads, nets.critic.table_grads)
     unfold(nets.critic)  # first, since `step` leaves its weights in the cache, and wants the actor's there
     square = squared_norm(nets.critic)
-    unfold(nets.actor)
-    return square + squared_norm(nets.actor)
+    if nets.has_actor:
+        unfold(nets.actor)
+        square += squared_norm(nets.actor)
+    return square
 
 
 @inlined
 def step(nets: OneLayer, adam: Adam, constants: StepConstants) -> None:
     """Step the weights, and bring the tables up to date."""
-    step_network(nets.actor, nets, adam, constants)
-    fold(nets.actor)
+    if nets.has_actor:
+        step_network(nets.actor, nets, adam, constants)
+        fold(nets.actor)
     step_network(nets.critic, nets, adam, constants)
     fold(nets.critic)
     nets.cells.in_use[0] = tabulated.tabulate(nets.actor.tables, nets.critic.tables, nets.cells)

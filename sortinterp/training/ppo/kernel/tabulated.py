@@ -229,7 +229,7 @@ def untabulate(cells: Cells, actor: Tables, critic: Tables) -> None:
                 store(actor.qk, (0, last, at), load(actor.qk, (0, last, at)) + totals(group))
             if vector == 0:
                 for source in range(sources):
-                    critic.qk[0, last, source] = score_grads[source, CRITIC_TOTAL] + score_grads[source, VALUE]
+                    critic.qk[0, last, source] += score_grads[source, CRITIC_TOTAL] + score_grads[source, VALUE]
 
     for source in range(sources):
         critic.ov[0, 0, source] = output_grads[source, VALUE]

@@ -46,7 +46,8 @@ Patterns = Float[np.ndarray, "head destination position sample"]
 @inlined
 def refold(nets: TwoLayers) -> None:
     """Bring the tables up to date with the weights."""
-    fold(nets.actor)
+    if nets.has_actor:
+        fold(nets.actor)
     fold(nets.critic)
 
 
@@ -61,28 +62,31 @@ def forward(nets: TwoLayers, rollout: Rollout, rows: Rows, block: DeepBlock) -> 
     for sample in range(block.tokens.shape[1]):
         for position in range(len(block.tokens)):
             block.tokens[position, sample] = rollout.tokens[rows[sample], position]
-    _forward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+    if nets.has_actor:
+        _forward(nets.actor, rollout, rows, block, np.int64(LOGITS))
     _forward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
 @inlined
 def backward(nets: TwoLayers, rollout: Rollout, rows: Rows, block: DeepBlock) -> None:
     """Add the gradient from `block.grads` to that of the tables."""
-    _backward(nets.actor, rollout, rows, block, np.int64(LOGITS))
+    if nets.has_actor:
+        _backward(nets.actor, rollout, rows, block, np.int64(LOGITS))
     _backward(nets.critic, rollout, rows, block, np.int64(VALUE))
 
 
 @inlined
 def weight_gradients(nets: TwoLayers) -> float:
     """Turn all that `backward` has added up into the gradient of the real weights, and give its squared norm."""
-    return unfold(nets.critic) + unfold(nets.actor)
+    return unfold(nets.critic) + (unfold(nets.actor) if nets.has_actor else 0.0)
 
 
 @inlined
 def step(nets: TwoLayers, adam: Adam, constants: StepConstants) -> None:
     """Step the weights, and bring the tables up to date."""
-    step_weights(adam, constants, nets.actor.start, nets.actor.flat_gradient)
-    fold(nets.actor)
+    if nets.has_actor:
+        step_weights(adam, constants, nets.actor.start, nets.actor.flat_gradient)
+        fold(nets.actor)
     step_weights(adam, constants, nets.critic.start, nets.critic.flat_gradient)
     fold(nets.critic)
 

@@ -96,7 +96,8 @@ class Updater:
     def __init__(self, runs: Sequence[AgentRun], device: torch.device) -> None:
         shape, self.settings = runs[0].architecture, runs[0].settings
         task = runs[0].task
-        self.networks = ActorCritic(shape, device, distinct=isinstance(task, SwapTask) and not task.is_noisy)
+        distinct = isinstance(task, SwapTask) and not task.is_noisy
+        self.networks = ActorCritic(shape, device, distinct, self.settings.shared_critic)
         self._environments = Environments(task, self.settings, device) if isinstance(task, SwapTask) else None
         self._draws = Draws([run.seed for run in runs], shape.n_ctx, self.settings, device)
         self.pause: Callable[[], None] = lambda: None  # called often; may raise to cancel

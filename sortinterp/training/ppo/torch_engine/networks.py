@@ -17,7 +17,7 @@ from sortinterp.models.configs import critic_architecture
 from sortinterp.models.folding import architecture_obstacle
 from sortinterp.models.stacked import FlatWeights
 from sortinterp.models.storage import prefixed
-from sortinterp.training.ppo.engines import Pair
+from sortinterp.training.ppo.engines import HEAD, Pair
 
 StackedWeights = Mapping[str, Float[Tensor, "agent ..."]]
 Forward = Callable[[Int[Tensor, "agent length sample"]], Float[Tensor, "agent output sample"]]
@@ -28,13 +28,14 @@ _PREFIXES = ("actor/", "critic/")
 class ActorCritic:
     """Runs agents whose parameters, the actor's and then the critic's, lie in one flat row each."""
 
-    def __init__(self, architecture: Architecture, device: torch.device, distinct: bool) -> None:
+    def __init__(self, architecture: Architecture, device: torch.device, distinct: bool, shared_critic: bool) -> None:
         """`distinct` promises that no input repeats a token."""
         roles = architecture, critic_architecture(architecture)
         shapes = {
             prefix + name: shape
             for prefix, role in zip(_PREFIXES, roles, strict=True)
             for name, shape in role.parameter_shapes().items()
+            if prefix == "actor/" or name in HEAD or not shared_critic
         }
         self._flat = FlatWeights({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
         self._builders = [
@@ -60,8 +61,8 @@ class ActorCritic:
 
     def forwards(self, rows: Float[Tensor, "agent size"]) -> tuple[Forward, Forward]:
         """The actor and the critic, as functions from tokens to the outputs at the last position."""
-        actor, critic = (build(named) for build, named in zip(self._builders, self.named(rows), strict=True))
-        return actor, critic
+        (build_actor, build_critic), (actor, critic) = self._builders, self.named(rows)
+        return build_actor(actor), build_critic(actor | critic)
 
 
 def _folded(weights: StackedWeights, distinct: bool) -> Forward:
