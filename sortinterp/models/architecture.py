@@ -12,6 +12,8 @@ from sortinterp.models import transformer_lens
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformerConfig
 
+NORM_EPSILON = 1e-5  # TransformerLens's default; any other is an option
+
 # Fields of HookedTransformerConfig that do not change what a model computes from given weights and token ids.
 _INCIDENTAL_FIELDS = frozenset(
     {"checkpoint_index", "checkpoint_label_type", "checkpoint_value", "default_prepend_bos", "device", "dtype"}
@@ -101,6 +103,8 @@ class Architecture:
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """Each parameter's shape, under TransformerLens's name for it."""
+        if self.normalization_type == "LN" and self.d_mlp is None and not self.options:
+            return self._normed_shapes()
         if not self.is_plain:
             return transformer_lens.parameter_shapes(self.to_config(init_weights=False))
         width, heads, d_head = self.d_model, self.n_heads, self.d_head
@@ -117,6 +121,15 @@ class Architecture:
             "unembed.W_U": (width, self.d_vocab_out),
             "unembed.b_U": (self.d_vocab_out,),
         }
+
+    def _normed_shapes(self) -> dict[str, tuple[int, ...]]:
+        """In the order of TransformerLens's parameters, which is the order in which a seed draws them."""
+        plain = dataclasses.replace(self, normalization_type=None, act_fn="relu").parameter_shapes()
+        attention = ("W_Q", "W_O", "b_Q", "b_O", "W_K", "W_V", "b_K", "b_V")
+        block = ["ln1.w", "ln1.b", *(f"attn.{name}" for name in attention)]
+        blocks = [f"blocks.{layer}.{name}" for layer in range(self.n_layers) for name in block]
+        names = ["embed.W_E", "pos_embed.W_pos", *blocks, "ln_final.w", "ln_final.b", "unembed.W_U", "unembed.b_U"]
+        return {name: plain.get(name, (self.d_model,)) for name in names}
 
     def activation_floats(self, positions: int) -> int:
         """About how many floats one input keeps alive in one layer of a forward pass."""

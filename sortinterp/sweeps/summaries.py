@@ -30,7 +30,7 @@ def varied_settings(runs: pd.DataFrame) -> list[str]:
     """The settings that differ between the runs, but for the seed and any that only follows a size."""
     kind, runs = _kind(runs), with_defaults(runs)
     # In a whole table of agents, a column with the name of a sorter's setting, such as l1, is the user's measure.
-    kinds = [each for each in KINDS.values() if set(each.defaults) <= set(runs)] or [kind, *KINDS.values()]
+    kinds = [each for each in KINDS.values() if set(each.defaults) <= {*runs, *each.later}] or [kind, *KINDS.values()]
     every = dict.fromkeys(name for each in kinds for name in each.defaults)
     return [
         name

@@ -1,5 +1,6 @@
 """The choices that the width paper leaves open: initial scale, a shared critic, layer norm and the causal mask."""
 
+import dataclasses
 import json
 import warnings
 
@@ -9,7 +10,8 @@ from safetensors import safe_open
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.ppo.runs import chosen_engine
+from sortinterp.models.transformer_lens import empty_module, parameter_shapes
+from sortinterp.training.ppo.runs import chosen_engine, plan_run
 from tests.training.plain_ppo import assert_same_weights
 
 SMALL = agent_architecture(3, 8)
@@ -23,7 +25,7 @@ def both_weights(agent):
 
 def test_init_scale_multiplies_every_matrix_and_nothing_else():
     shape = agent_architecture(3, 8, normalization_type="LN")
-    usual, scaled = (si.train_agent(shape, 0, init_scale=scale) for scale in (1, 0.25))
+    usual, scaled = (si.train_agent(shape, 0, init_scale=scale, engine="torch") for scale in (1, 0.25))
     expected = [{name: a / 4 if "W_" in name else a for name, a in each.items()} for each in both_weights(usual)]
     assert_same_weights(both_weights(scaled), expected, atol=0)
 
@@ -64,15 +66,28 @@ def test_a_bad_shape_is_refused(bad):
         si.agent_config(**bad)
 
 
+def test_a_normed_agents_parameters_are_in_the_order_of_transformer_lens():
+    shape = agent_architecture(4, 6, n_layers=2, n_heads=3, d_head=5, normalization_type="LN")
+    assert list(shape.parameter_shapes().items()) == list(parameter_shapes(shape.to_config(init_weights=False)).items())
+
+
+@pytest.mark.parametrize(
+    ("shape", "engine"), [({}, "kernel"), ({"n_layers": 2}, "torch"), ({"length": 64, "n_heads": 8}, "torch")], ids=str
+)
+def test_the_kernel_takes_a_norm_only_in_one_small_layer(shape, engine):
+    normed = agent_architecture(**shape, normalization_type="LN")
+    assert plan_run(normed, 0).engine == engine
+    for other in ({"normalization_type": "RMS"}, {"options": {"eps": 0.1}}):
+        assert plan_run(dataclasses.replace(normed, **other), 0).engine == "torch"
+
+
 def test_the_mask_changes_nothing_in_one_layer():
     causal, free = (si.agent_config(3, 8, attention_dir=each) for each in ("causal", "bidirectional"))
     agent = si.train_agent(free, 256, **SHORT)
     assert (agent.training.engine, agent.model.cfg.attention_dir) == ("kernel", "bidirectional")
     assert_same_weights(both_weights(agent), both_weights(si.train_agent(causal, 256, **SHORT)), atol=0)
-    free.init_weights, bare = False, type(agent.model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        model = bare(free)
+    free.init_weights = False
+    model = empty_module(free)
     model.load_state_dict(agent.model.state_dict())
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # a bare model from this config is not taken for a sorter

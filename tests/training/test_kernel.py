@@ -17,6 +17,7 @@ from tests.training.plain_ppo import PlainPPO, assert_same_weights
 
 ONE_MINIBATCH = {"update_epochs": 1, "num_minibatches": 1, "num_steps": 25, "max_grad_norm": 1e30}
 TWO_LAYERS = {"n_layers": 2}
+NORMED = {"normalization_type": "LN"}
 ROTATE_OR_SWAP = [[1, 2, 3, 4, 0], [1, 0, 2, 3, 4], [0, 1, 2, 3, 4]]  # a move need not undo itself, or do anything
 TASKS = [
     SwapTask(6, "any"),
@@ -113,6 +114,28 @@ def test_a_shared_critic_matches_autograd(case):
     assert_matches_autograd(*random_start(**case, shared_critic=True, **ONE_MINIBATCH | {"num_steps": 9}))
 
 
+@pytest.mark.slow  # it has its own build
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"length": 2, "d_model": 3},
+        {"length": 8, "d_model": 32},
+        {"length": 5, "d_model": 40, "shape": {"d_head": 57}},
+        {"shape": {"n_heads": 3, "d_head": 5, "attention_dir": "bidirectional"}},
+        {"sharpness": 15},
+        {"length": 19},
+        {"length": 5, "shared_critic": True},
+        *({"task": task} for task in TASKS[:1] + TASKS[4:7]),
+    ],
+    ids=str,
+)
+def test_layer_norm_matches_autograd(case):
+    settings = ONE_MINIBATCH | {"reward": "shaped", "max_episode_steps": 4, "num_steps": 9}
+    run, start = random_start(**case | {"shape": NORMED | case.get("shape", {})}, **settings)
+    assert run.engine == "kernel"
+    assert_matches_autograd(run, start)
+
+
 def test_attention_to_a_token_that_is_absent_does_not_underflow():
     run, start = random_start(task=SwapTask(4, hidden=0.2), **ONE_MINIBATCH)
     for weights in start.weights:  # the scores ignore positions, and the blank outscores any item by far
@@ -155,6 +178,11 @@ def assert_matches_autograd(run, start):
         {"task": SwapTask(12, "any"), "num_steps": 8, "reward": "shaped"},
         {"length": 8, "d_model": 32, "shared_critic": True, "num_steps": 16},
         {"shape": TWO_LAYERS, "shared_critic": True, "num_steps": 8},
+        pytest.param({"length": 8, "d_model": 30, "shape": NORMED, "num_steps": 32}, marks=pytest.mark.slow),
+        pytest.param(
+            {"shape": NORMED | {"n_heads": 2}, "shared_critic": True, "num_envs": 11, "num_steps": 8},
+            marks=pytest.mark.slow,
+        ),
         {"length": 3, "d_model": 1, "num_envs": 1, "num_steps": 2, "num_minibatches": 1, "learning_rate": 0.003},
     ],
     ids=str,
@@ -180,6 +208,7 @@ def test_whole_updates_match_plain_ppo(case):
         (33, 256, 70, {}),
         (14, 3, 2, {}),
         (3, 20, 4, TWO_LAYERS),
+        pytest.param(3, 20, 4, NORMED, marks=pytest.mark.slow),
     ],
 )
 def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_actions, shape):
@@ -198,7 +227,7 @@ def test_updates_on_a_rollout_from_python_match_plain_ppo(length, n_tokens, n_ac
         assert_same_weights(engine.checkpoints()[0].weights, judge.weights(), atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [{}, TWO_LAYERS], ids=str)
+@pytest.mark.parametrize("shape", [{}, TWO_LAYERS, pytest.param(NORMED, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("task", [task for task in TASKS if task.is_noisy], ids=SwapTask.describe)
 def test_observations_are_those_of_the_stream_and_a_resume_is_exact(task, shape):
     run, start = random_start(task=task, shape=shape, num_steps=16, max_episode_steps=5)

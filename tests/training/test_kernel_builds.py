@@ -111,7 +111,7 @@ BUILDS = [{"NUMBA_BOUNDSCHECK": "1"}, {"NUMBA_CPU_NAME": "generic"}]
 @pytest.mark.parametrize("build", sized(BUILDS, BUILDS[:1]), ids=str)
 def test_the_kernels_tests_pass_in_other_builds(build, tmp_path):
     environment = os.environ | build | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CACHE_LOCATOR_CLASSES": ""}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", KERNEL_TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "slow or not slow", KERNEL_TESTS]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert list(tmp_path.rglob("*.nbc"))

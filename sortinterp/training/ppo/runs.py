@@ -25,7 +25,7 @@ from sortinterp.training.ppo.settings import PPOSettings
 ENGINES = ("kernel", "cuda", "torch")
 MAX_STEPS = 10**12
 MAX_KERNEL_TOKENS = 256  # it keeps a token in a byte
-MAX_KERNEL_SCORES = 2**20  # a sample of two layers meets each one, so beyond this torch does less arithmetic
+MAX_KERNEL_SCORES = 2**20  # with two layers or a norm a sample meets each, so beyond this torch does less arithmetic
 
 NEVER_SORTED = (
     "no episode ever ended sorted, so the agent had no reward to learn from. "
@@ -148,9 +148,13 @@ def kernel_obstacle(architecture: Architecture, task: AgentTask) -> str | None:
     """Why the kernel cannot train such an agent, or None if it can."""
     if task.n_tokens > MAX_KERNEL_TOKENS:
         return f"the task has {task.n_tokens:,} tokens, and the kernel's limit is {MAX_KERNEL_TOKENS}"
+    heads = architecture.n_heads
+    if architecture.n_layers == 1 and architecture.normalization_type == "LN":
+        if (size := (task.n_tokens + heads * (task.n_tokens + task.length + 1)) ** 2) > MAX_KERNEL_SCORES:
+            return f"its final norm folds into {size:,} numbers, and the kernel's limit is {MAX_KERNEL_SCORES:,}"
+        return architecture_obstacle(dataclasses.replace(architecture, normalization_type=None))
     if architecture.n_layers != 2:
         return architecture_obstacle(architecture)
-    heads = architecture.n_heads
     scores = heads * ((1 + heads) * (task.n_tokens + task.length)) ** 2
     if scores > MAX_KERNEL_SCORES:
         return f"its second layer folds into {scores:,} scores, and the kernel's limit is {MAX_KERNEL_SCORES:,}"
@@ -182,8 +186,8 @@ def chosen_engine(
         return "torch" if obstacle else "kernel"
     if checks.one_of("engine", engine, ENGINES) == "kernel" and obstacle:
         raise ValueError(
-            f"the kernel trains attention-only agents of one or two layers on the CPU, but here {obstacle}. "
-            'Use engine="torch".'
+            "the kernel trains attention-only agents on the CPU, of one layer, or of two without a norm, "
+            f'but here {obstacle}. Use engine="torch".'
         )
     return engine
 

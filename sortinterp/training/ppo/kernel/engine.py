@@ -33,6 +33,11 @@ from sortinterp.training.ppo.kernel.memory import (
     Folding,
     Lengthwise,
     Network,
+    Networks,
+    Normed,
+    NormedBlock,
+    NormedFolding,
+    NormedNetwork,
     OneLayer,
     Parameters,
     Rollout,
@@ -71,7 +76,7 @@ class KernelEngine:
                 for name, view in views.items():
                     view[...] = arrays[name]
         self.rollout, self.envs = _rollout(run, start.episodes), _environments(start.episodes)
-        self.networks = self._one_layer() if shape.n_layers == 1 else self._two_layers()
+        self.networks = self._networks()
         self.workspace = Workspace(self.rollout, _task(run), self.envs, self.adam, _settings(run))
         self._packed = pack(self.networks), pack(self.workspace)
         self._cancelled = np.zeros(1, bool)
@@ -86,6 +91,11 @@ class KernelEngine:
             return views[0], views[1]
         (both,) = views
         return both | {name: both[name][..., 1:] for name in HEAD}, {name: both[name][..., :1] for name in HEAD}
+
+    def _networks(self) -> Networks:
+        if self._run.architecture.normalization_type:
+            return self._normed()
+        return self._one_layer() if self._run.architecture.n_layers == 1 else self._two_layers()
 
     def _one_layer(self) -> OneLayer:
         shape, task, samples = self._run.architecture, self._run.task, len(self.rollout.tokens)
@@ -143,6 +153,27 @@ class KernelEngine:
             tokens=shape.d_vocab,
             length=shape.n_ctx,
             is_causal=shape.attention_dir == "causal",
+            scale=np.float32(shape.d_head**-0.5),
+            start=self._starts[role],
+        )
+
+    def _normed(self) -> Normed:
+        acting, learning = (NormedBlock.allocate(self._shapes[0], samples) for samples in (len(self.envs.rows), BLOCK))
+        networks = [self._normed_network(role) for role in range(len(self._shapes))]
+        return Normed(networks[0], networks[-1], acting, learning, self._has_actor)
+
+    def _normed_network(self, role: int) -> NormedNetwork:
+        shape = self._shapes[role]
+        gradient, width = zeros(Parameters.starts(shape)[-1]), padded(shape.d_model)
+        return NormedNetwork(
+            weights=self._parameters(self.adam.weights, role),
+            gradient=Parameters.inside(gradient, shape),
+            flat_gradient=gradient,
+            folding=NormedFolding.allocate(shape),
+            grads=NormedFolding.allocate(shape),
+            ones=(np.arange(width) < shape.d_model).astype(np.float32),
+            spare=zeros(width),
+            share=np.float32(1 / shape.d_model),
             scale=np.float32(shape.d_head**-0.5),
             start=self._starts[role],
         )

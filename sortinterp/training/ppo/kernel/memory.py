@@ -5,13 +5,13 @@
       rollout           an update's samples: row `step * num_envs + env` has its tokens and a record of eight floats
       task              the table of moves, how to find a distance, and the chances of noise
       envs, settings    the episodes in progress, and the run's numbers
-    OneLayer, or TwoLayers
+    OneLayer, TwoLayers, or Normed
       actor, critic     a network each: views of its part of the weights, its folded tables, and their gradients
       acting, learning  a block each: what is computed for one step's samples, or for `BLOCK` samples of a minibatch
       cells             one layer, short: both networks' tables multiplied out, for `tabulated.py`
       long              one layer, long: each sample's tokens and their positions, for `lengthwise.py`
 
-With a shared critic, `critic` is the one network, and its outputs are the value and then the logits. `actor` is not run.
+With a shared critic, `critic` is the one network, whose outputs are the value and then the logits. `actor` is not run.
 
 Arrays are C-ordered, and floats are float32. A *source* is a token or a position: the tokens come first, then the
 positions, then each layer's b_O. Widths, sources and samples are padded with zeros to whole vectors. A padded weight
@@ -41,6 +41,9 @@ LONGEST_SHORT = 12
 ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
 
 Q, K, V = range(3)
+
+NORM_NAMES = ("blocks.0.ln1.w", "blocks.0.ln1.b", "ln_final.w", "ln_final.b")
+FIRST_GAIN, FIRST_BIAS, FINAL_GAIN, FINAL_BIAS = range(4)
 
 DISTANCE_RULES = ("inversions", "cycles", "table")
 
@@ -82,6 +85,7 @@ class Parameters(NamedTuple):
     b_q: Float[np.ndarray, "head d_head"]
     b_v: Float[np.ndarray, "head d_head"]
     b_u: Float[np.ndarray, " output"]
+    norms: Float[np.ndarray, "norm d_model"]  # those of `NORM_NAMES`, or no rows
     w_qkv: Float[np.ndarray, "head 3 d_model d_head"]
     w_o: Float[np.ndarray, "head d_head d_model"]
 
@@ -90,7 +94,8 @@ class Parameters(NamedTuple):
         heads, outputs = shape.n_layers * shape.n_heads, shape.d_vocab_out
         width, d_head = padded(shape.d_model), padded(shape.d_head)
         thin = [(source_count(shape), width), (outputs, width), (heads, d_head), (heads, d_head), (outputs,)]
-        return [*thin, (heads, 3, width, d_head), (heads, d_head, width)]
+        norms = len(NORM_NAMES) if shape.normalization_type else 0
+        return [*thin, (norms, width), (heads, 3, width, d_head), (heads, d_head, width)]
 
     @classmethod
     def starts(cls, shape: Architecture) -> list[int]:
@@ -117,6 +122,7 @@ class Parameters(NamedTuple):
                 f"blocks.{layer}.attn.b_V": self.b_v[heads, :d_head],
                 f"blocks.{layer}.attn.b_O": self.sources[b_o + layer, :width],
             }
+        views |= zip(NORM_NAMES, self.norms[:, :width], strict=False)
         return views | {"unembed.W_U": self.w_u[:, :width].T, "unembed.b_U": self.b_u[: shape.d_vocab_out]}
 
 
@@ -274,7 +280,7 @@ def panels(shape: Architecture) -> list[np.ndarray]:
 
 
 class FoldedLayer(NamedTuple):
-    """One of two layers in terms of the features that it is given, or the gradient of each; see `two_layers.py`."""
+    """A layer in terms of the features that it is given, or the gradient of each; see `heads.py`."""
 
     qkv: Float[np.ndarray, "head 3 feature d_head"]
     scores: Float[np.ndarray, "head feature feature"]  # from a query's features to a key's
@@ -362,7 +368,93 @@ class TwoLayers(NamedTuple):
         return [table for each in foldings for table in (each.first.scores, each.second.scores, each.table)]
 
 
-Networks = OneLayer | TwoLayers
+def normed_features(shape: Architecture) -> int:
+    """The last position's features after a layer with a norm: its token, and each head's sources and constant."""
+    return shape.d_vocab + shape.n_heads * (shape.d_vocab + shape.n_ctx + 1)
+
+
+class NormedFolding(NamedTuple):
+    """The steps from the weights of a layer with a norm to its tables, or the gradient with respect to each."""
+
+    centred: Float[np.ndarray, "source d_model"]
+    inputs: Float[np.ndarray, "input d_model"]  # the centred sources times the first gain, and then the first bias
+    scales: Float[np.ndarray, "token position"]  # one over the spread of their sum
+    layer: FoldedLayer  # its embeddings are centred, and are the first rows of `readers`
+    qk: Float[np.ndarray, "head token padded_input"]
+    readers: Float[np.ndarray, "row d_model"]  # its last rows are W_U times the final gain
+    table: Float[np.ndarray, "row feature"]
+    biases: Float[np.ndarray, " output"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture) -> NormedFolding:
+        tokens, outputs, width = shape.d_vocab, shape.d_vocab_out, padded(shape.d_model)
+        inputs, features = tokens + shape.n_ctx + 1, normed_features(shape)
+        readers = zeros(features + outputs, width)
+        return cls(
+            centred=zeros(inputs - 1, width),
+            inputs=zeros(inputs, width),
+            scales=zeros(tokens, shape.n_ctx),
+            layer=FoldedLayer.allocate(shape, inputs)._replace(embeddings=readers[:features]),
+            qk=zeros(shape.n_heads, tokens, padded(inputs)),
+            readers=readers,
+            table=zeros(features + outputs, padded(features)),
+            biases=zeros(outputs),
+        )
+
+
+class NormedNetwork(NamedTuple):
+    """An actor or a critic of one layer with layer norm."""
+
+    weights: Parameters
+    gradient: Parameters
+    flat_gradient: Float[np.ndarray, " size"]
+    folding: NormedFolding
+    grads: NormedFolding
+    ones: Float[np.ndarray, " d_model"]  # 0 in the padding
+    spare: Float[np.ndarray, " d_model"]
+    share: np.float32  # 1 / d_model
+    scale: np.float32  # 1 / sqrt(d_head)
+    start: int  # of its weights in `Adam.weights`
+
+
+class NormedBlock(NamedTuple):
+    """Room for a block of samples in one layer with layer norm."""
+
+    outputs: Float[np.ndarray, "lane sample"]
+    grads: Float[np.ndarray, "lane sample"]
+    scales: Float[np.ndarray, "net position sample"]
+    unscaled: Float[np.ndarray, "net head position sample"]  # the scores, before those scales
+    patterns: Float[np.ndarray, "net head position sample"]
+    score_grads: Float[np.ndarray, "position sample"]
+    features: Float[np.ndarray, "net feature sample"]
+    feature_grads: Float[np.ndarray, "feature sample"]
+    read: Float[np.ndarray, "net row sample"]  # the table times the features
+    read_grads: Float[np.ndarray, "row sample"]
+    final_scales: Float[np.ndarray, "net sample"]
+
+    @classmethod
+    def allocate(cls, shape: Architecture, samples: int) -> NormedBlock:
+        lanes, heads, length = padded(LOGITS + shape.d_vocab_out), shape.n_heads, shape.n_ctx
+        features, rows = normed_features(shape), normed_features(shape) + shape.d_vocab_out
+        shapes = [(lanes,), (lanes,), (2, length), (2, heads, length), (2, heads, length), (length,)]
+        shapes += [(2, features), (features,), (2, rows), (rows,), (2,)]
+        return cls(*(zeros(*each, samples) for each in shapes))
+
+
+class Normed(NamedTuple):
+    """An actor and a critic of one layer with layer norm, with all that `normed.py` needs."""
+
+    actor: NormedNetwork
+    critic: NormedNetwork
+    acting: NormedBlock
+    learning: NormedBlock
+    has_actor: bool
+
+    def tables(self) -> list[np.ndarray]:
+        return [table for each in (self.actor, self.critic) for table in (each.folding.qk, each.folding.table)]
+
+
+Networks = OneLayer | TwoLayers | Normed
 
 
 class Rollout(NamedTuple):

@@ -206,3 +206,23 @@ def clear(out: Float[np.ndarray, " size"]) -> None:
 def clear_rows(out: Matrix) -> None:
     for row in range(len(out)):
         clear(out[row])
+
+
+@compiled
+def add_to_rows(rows: Matrix, vector: Float[np.ndarray, " columns"]) -> None:
+    for row in range(len(rows)):
+        add_scaled(rows[row], 1, vector)
+
+
+@compiled
+def sum_rows(out: Float[np.ndarray, " columns"], rows: Matrix) -> None:
+    clear(out)
+    for row in range(len(rows)):
+        add_scaled(out, 1, rows[row])
+
+
+@compiled
+def scale_rows(rows: Matrix, factor: np.float32) -> None:
+    for row in range(len(rows)):
+        for at in range(0, rows.shape[1], LANES):
+            store(rows, (row, at), load(rows, (row, at)) * factor)

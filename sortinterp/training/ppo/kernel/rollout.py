@@ -9,7 +9,7 @@ from jaxtyping import Float, Integer
 
 from sortinterp.tasks.swap import SORTED_REWARD, STEP_REWARD
 from sortinterp.training.ppo.engines import MEASURES
-from sortinterp.training.ppo.kernel import one_layer, two_layers
+from sortinterp.training.ppo.kernel import normed, one_layer, two_layers
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined, module_chooser
 from sortinterp.training.ppo.kernel.memory import (
     ACTION,
@@ -24,6 +24,7 @@ from sortinterp.training.ppo.kernel.memory import (
     VALUE,
     Environments,
     Networks,
+    Normed,
     OneLayer,
     Rollout,
     Settings,
@@ -51,7 +52,7 @@ _ITEM_MASK, _CHANCE_MASK = (_ONE << _ITEM_BITS) - _ONE, np.uint64(2**CHANCE_BITS
 Tokens = Integer[np.ndarray, " length"]
 Measures = Float[np.ndarray, " measure"]
 
-layers_of = module_chooser({OneLayer: one_layer, TwoLayers: two_layers})  # both modules have the same steps
+layers_of = module_chooser({OneLayer: one_layer, TwoLayers: two_layers, Normed: normed})  # all have the same steps
 
 
 @compiled

@@ -14,6 +14,7 @@ from jaxtyping import Float, Integer
 from sortinterp.training.ppo.kernel.adam import StepConstants, step_weights
 from sortinterp.training.ppo.kernel.attention import softmax, softmax_backward
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
+from sortinterp.training.ppo.kernel.heads import fold_heads, unfold_heads
 from sortinterp.training.ppo.kernel.memory import (
     LOGITS,
     VALUE,
@@ -21,21 +22,18 @@ from sortinterp.training.ppo.kernel.memory import (
     DeepBlock,
     DeepNetwork,
     FoldedLayer,
-    K,
-    Q,
     Rollout,
     TwoLayers,
-    V,
 )
 from sortinterp.training.ppo.kernel.products import (
     Matrix,
-    add_scaled,
-    clear,
+    add_to_rows,
     clear_rows,
     copy,
     multiply,
     multiply_transposed,
     squared_length,
+    sum_rows,
 )
 from sortinterp.training.ppo.kernel.simd import LANES, fma, load, splat, store, where
 
@@ -105,19 +103,10 @@ def fold(net: DeepNetwork) -> None:
 @compiled
 def _fold_layer(net: DeepNetwork, layer: np.int64, inputs: Matrix, folded: FoldedLayer) -> None:
     """From the embeddings of a layer's features to its scores, and to the embeddings of the features after it."""
-    weights, heads, features = net.weights, len(folded.scores), len(inputs)
-    for feature in range(features):
+    for feature in range(len(inputs)):
         copy(folded.embeddings[feature], inputs[feature])
-    _add_bias(folded.embeddings[: net.tokens], weights.sources[net.tokens + net.length + layer])
-    for head in range(heads):
-        own, qkv, start = layer * heads + head, folded.qkv[head], (1 + head) * features
-        for letter in range(3):
-            multiply(qkv[letter], inputs, weights.w_qkv[own, letter], False)
-        _add_bias(qkv[Q][: net.tokens], weights.b_q[own])
-        _add_bias(qkv[V][: net.tokens], weights.b_v[own])
-        _scale(qkv[Q], net.scale)
-        multiply_transposed(folded.scores[head], qkv[Q], qkv[K], False)
-        multiply(folded.embeddings[start : start + features], qkv[V], weights.w_o[own], False)
+    add_to_rows(folded.embeddings[: net.tokens], net.weights.sources[net.tokens + net.length + layer])
+    fold_heads(net, layer, inputs, slice(np.int64(0), net.tokens), folded)
 
 
 @compiled
@@ -147,44 +136,10 @@ def unfold(net: DeepNetwork) -> float:
 def _unfold_layer(
     net: DeepNetwork, layer: np.int64, inputs: Matrix, input_grads: Matrix, folded: FoldedLayer, grads: FoldedLayer
 ) -> None:
-    weights, gradient, heads, features = net.weights, net.gradient, len(folded.scores), len(inputs)
-    for feature in range(features):
+    for feature in range(len(inputs)):
         copy(input_grads[feature], grads.embeddings[feature])
-    _sum_rows(gradient.sources[net.tokens + net.length + layer], grads.embeddings[: net.tokens])
-    for head in range(heads):
-        own, qkv, qkv_grads, start = layer * heads + head, folded.qkv[head], grads.qkv[head], (1 + head) * features
-        written_grads, score_grads = grads.embeddings[start : start + features], grads.scores[head]
-        multiply(gradient.w_o[own], qkv[V].T, written_grads, False)
-        multiply_transposed(qkv_grads[V], written_grads, weights.w_o[own], False)
-        multiply(qkv_grads[Q], score_grads, qkv[K], False)
-        multiply(qkv_grads[K], score_grads.T, qkv[Q], False)
-        clear_rows(score_grads)
-        _scale(qkv_grads[Q], net.scale)
-        _sum_rows(gradient.b_q[own], qkv_grads[Q][: net.tokens])
-        _sum_rows(gradient.b_v[own], qkv_grads[V][: net.tokens])
-        for letter in range(3):
-            multiply(gradient.w_qkv[own, letter], inputs.T, qkv_grads[letter], False)
-            multiply_transposed(input_grads, qkv_grads[letter], weights.w_qkv[own, letter], True)
-
-
-@compiled
-def _add_bias(rows: Matrix, bias: Float[np.ndarray, " columns"]) -> None:
-    for row in range(len(rows)):
-        add_scaled(rows[row], 1, bias)
-
-
-@compiled
-def _sum_rows(out: Float[np.ndarray, " columns"], rows: Matrix) -> None:
-    clear(out)
-    for row in range(len(rows)):
-        add_scaled(out, 1, rows[row])
-
-
-@compiled
-def _scale(rows: Matrix, factor: np.float32) -> None:
-    for row in range(len(rows)):
-        for at in range(0, rows.shape[1], LANES):
-            store(rows, (row, at), load(rows, (row, at)) * factor)
+    sum_rows(net.gradient.sources[net.tokens + net.length + layer], grads.embeddings[: net.tokens])
+    unfold_heads(net, layer, inputs, input_grads, slice(np.int64(0), net.tokens), folded, grads)
 
 
 @compiled
