@@ -289,6 +289,12 @@ class PolicyAgent(Agent):
             "HookedTransformer, pass that to Agent.from_model."
         )
 
+    def to_file(self) -> NoReturn:
+        raise ValueError(
+            "an agent from Agent.from_policy cannot be saved, since a file never holds code. Save the policy by its "
+            "own means, and pass it to Agent.from_policy again."
+        )
+
     def policy(self) -> Policy:
         return self._function
 

@@ -32,7 +32,7 @@ class Stored(NamedTuple):
 
     row: dict[str, Any]
     snapshots: frozenset[int]
-    checksums: dict[str, int]
+    checksums: dict[str, str]
 
 
 def read_marker(file: Path) -> dict[str, Any]:

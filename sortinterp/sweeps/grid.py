@@ -28,7 +28,7 @@ class Planned:
     name: str
     settings: Settings
     run: Any
-    checksums: Mapping[str, int]
+    checksums: Mapping[str, str]
 
 
 def run_name(kind: RunKind, settings: Settings) -> str:
@@ -42,9 +42,9 @@ def run_name(kind: RunKind, settings: Settings) -> str:
     return "-".join([*parts[: len(kind.named)], hashlib.sha256(name.encode()).hexdigest()[:16]])
 
 
-def check_same_functions(checksums: Iterable[Mapping[str, int]]) -> None:
+def check_same_functions(checksums: Iterable[Mapping[str, str]]) -> None:
     """Refuse runs whose targets have one name and give different answers, since no table could tell them apart."""
-    seen: dict[str, int] = {}
+    seen: dict[str, str] = {}
     for task, checksum in (pair for each in checksums for pair in each.items()):
         if seen.setdefault(task, checksum) != checksum:
             raise ValueError(

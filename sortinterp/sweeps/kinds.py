@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
-
-import numpy as np
 
 from sortinterp import checks
 from sortinterp.models.agent import Agent
@@ -106,7 +102,7 @@ class RunKind:
             raise TypeError(f"a sweep of {self.name}s takes a {self.task_type.__name__}, but got {task!r}.{remedy}")
         return {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
 
-    def checksums(self, run: Any) -> dict[str, int]:
+    def checksums(self, run: Any) -> dict[str, str]:
         """Where the run's task holds a user's function, which settings can only name: a checksum, by task."""
         return {}
 
@@ -194,7 +190,6 @@ _SORTER_TRAINING: Settings = {"l1": 0.0, "learning_rate": 1e-3, "weight_decay": 
 _SORTER_TRAINING |= {"max_grad_norm": 10.0, "unique": False, "one_hot_positions": False}
 _SORTER_TASK: Settings = {"target": "sort", "min_length": None, "autoregressive": False, "bos": None}
 _SORTER_TASK |= {"separator": None, "first_token": 0, "values": None, "target_tokens": None}
-_CHECKSUM_INPUTS = 256
 
 
 @dataclass(frozen=True)
@@ -244,8 +239,9 @@ class SorterRuns(RunKind):
             values["target_tokens"] = None
         return {name: _as_text(values[name]) for name in self.defaults}
 
-    def checksums(self, run: SorterRun) -> dict[str, int]:
-        return {repr(run.task): _checksum(run.task)} if any(map(callable, run.task.targets.values())) else {}
+    def checksums(self, run: SorterRun) -> dict[str, str]:
+        hashes = [each["fingerprint"] for _, each in run.task.to_json()["target"] if not isinstance(each, str)]
+        return {repr(run.task): " ".join(hashes)} if hashes else {}
 
     def train(self, runs: Sequence[SorterRun], on_steps: OnSteps, on_done: OnDone) -> None:
         for index, run in enumerate(runs):
@@ -262,15 +258,6 @@ def _target_text(task: SequenceTask) -> str:
     if task.target_tokens is None:
         return "".join(texts.values())
     return "{" + ", ".join(text if text == key else f"{key}: {text}" for key, text in texts.items()) + "}"
-
-
-@functools.lru_cache(maxsize=64)
-def _checksum(task: SequenceTask) -> int:
-    """Of the task's answers on fixed inputs. NumPy promises never to change `RandomState`'s stream."""
-    draws = np.random.RandomState(0).random_sample((_CHECKSUM_INPUTS, max(task.vocab, task.length)))
-    inputs = draws.argsort(axis=1) if task.unique else (draws * task.vocab).astype(np.int64)
-    answers = [task.answers(inputs[:, :length], name).tolist() for name in task.targets for length in task.lengths]
-    return zlib.crc32(json.dumps(answers).encode())
 
 
 def _trained(run: SorterRun, on_steps: OnSteps) -> Sorter | Exception:

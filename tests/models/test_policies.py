@@ -43,9 +43,12 @@ def test_a_policy_that_does_not_fit_is_refused_at_once(policy, message):
 
 def test_what_needs_activations_says_so(tmp_path):
     agent = si.Agent.from_policy(lambda x: x[:, :-1] > x[:, 1:], task=TASK)
-    for call in (lambda: agent.model, lambda: agent.save(tmp_path / "a"), lambda: si.capture(agent, [1, 0, 2, 3])):
+    for call in (lambda: agent.model, lambda: si.capture(agent, [1, 0, 2, 3])):
         with pytest.raises(ValueError, match="from_policy has only its choices"):
             call()
+    with pytest.raises(ValueError, match="cannot be saved, since a file never holds code"):
+        agent.save(tmp_path / "a")
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
