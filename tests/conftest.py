@@ -15,3 +15,14 @@ settings.load_profile("quick")
 install_import_hook(
     ["sortinterp.tasks.permutations", "sortinterp.tasks.inputs", "sortinterp.models.folding"], "beartype.beartype"
 )
+
+# While one process compiles the kernel, the other runs tests that do without it, and does not compile it too.
+FIRST = ("tests/training/test_kernel.py", "tests/rasp/", "tests/probes/")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would start with the files that have the most tests
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, FIRST), True].index(True))

@@ -329,7 +329,8 @@ def _default_task(model: Any) -> AgentTask:
         raise ValueError(
             f"an agent of adjacent swaps with d_vocab={config.d_vocab} needs d_vocab_out={config.d_vocab - 1} and "
             f"n_ctx of at least {config.d_vocab}, but the model has {config.d_vocab_out} and {config.n_ctx}. See "
-            "sortinterp.agent_config, or pass its task= to sortinterp.Agent.from_model or Sorter.from_model."
+            "sortinterp.agent_config, or declare its task: sortinterp.Agent.from_model(model, task=...), or "
+            "sortinterp.Sorter.from_model(model, task=...)."
         )
     return SwapTask(model.cfg.d_vocab)
 

@@ -66,6 +66,7 @@ def test_a_claim_is_about_the_agents_that_it_names(judged, words, value, count, 
     assert (claim.ours.value, claim.ours.count, claim.verdict) == (pytest.approx(value), count, verdict)
 
 
+@pytest.mark.slow
 def test_the_width_study_runs_end_to_end_on_a_smaller_grid(tmp_path, monkeypatch, browser):  # noqa: F811
     grid = {"length": 6, "d_model": [8, 32], "seed": [0, 1], "steps": 1_000_000}
     monkeypatch.setattr(width, "sweeps", lambda _: {"agents": Sweep("agent", [grid])})

@@ -36,7 +36,8 @@ def faults(llc):
     return [warning.split(":")[0] for warning in llc.warnings]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, sized(5, 2)))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(sized(5, 1)))
 @pytest.mark.parametrize("name", CLOSED_FORMS)
 def test_closed_forms(name, seed):
     size, loss, expected = CLOSED_FORMS[name]

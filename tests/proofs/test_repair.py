@@ -35,6 +35,7 @@ def test_the_file_says_that_it_was_repaired(repaired, tmp_path):
     assert "repair" in repr(loaded)
 
 
+@pytest.mark.slow
 def test_the_seed_decides(flawed, repaired):
     assert np.array_equal(si.repair(flawed, seed=5).logits(INPUTS), repaired.logits(INPUTS))
     assert not np.array_equal(si.repair(flawed, seed=6).logits(INPUTS), repaired.logits(INPUTS))

@@ -119,6 +119,7 @@ def test_an_interrupt_in_a_notebook_leaves_no_thread_training(unbroken, tmp_path
     assert (len(trained), models(tmp_path), list(tmp_path.glob("*.failed.json"))) == (2, {}, [])
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker_gives_the_local_table(unbroken, tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}

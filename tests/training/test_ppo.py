@@ -123,7 +123,7 @@ def test_a_run_that_never_sorts_points_to_the_shaped_reward():
         ({"snapshots": [10**10]}, "snapshot"),
         ({"snapshots": range(10**9)}, "limit of 20,000"),
         ({"noise": 0.1}, r"SwapTask\(noise="),
-        ({"engine": "jax"}, "'kernel', 'torch'"),
+        ({"engine": "jax"}, "'kernel', 'cuda', 'torch'"),
         ({"device": "gpu"}, "no device 'gpu'"),
     ],
     ids=str,

@@ -25,7 +25,13 @@ def test_each_shipped_file_is_listed_once_and_described():
     assert SHIPPED.query("study == 'width'").run.notna().sum() >= 7
 
 
-@pytest.mark.parametrize("entry", SHIPPED.dropna(subset="run").to_dict("records"), ids=lambda entry: entry["name"])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param(entry, id=entry["name"], marks=[pytest.mark.slow] * entry["name"].startswith("agent-length1"))
+        for entry in SHIPPED.dropna(subset="run").to_dict("records")
+    ],
+)
 def test_a_shipped_model_scores_as_its_row_says(entry):
     row = si.results(entry["study"]).query("path == @entry['run']").iloc[0]
     scores = run_kind(entry["kind"]).score(si.load(entry["name"]))
