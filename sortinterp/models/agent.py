@@ -15,7 +15,7 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.bare import bare_kind, has_agent_shape
 from sortinterp.models.configs import check_fits_task, task_of
-from sortinterp.models.folding import fold, folding_obstacle, softmax
+from sortinterp.models.folding import shortcut, softmax
 from sortinterp.models.network import Network
 from sortinterp.models.policies import Policy, checked_policy
 from sortinterp.models.protocol import AdaptedModel, adapted, stored_network
@@ -190,8 +190,8 @@ class Agent(TrainedModel):
 
     def policy(self) -> Policy:
         """A function from a batch of observed tokens to action logits, for the model as it is now."""
-        if folding_obstacle(self) is None:
-            return fold(self).logits
+        if tables := shortcut(self):
+            return tables.logits
         return lambda observations: self.output_logits(self.adapter.tokens(observations))[:, 0]
 
     def logits(self, sequence: Any) -> Float[np.ndarray, "*batch action"]:

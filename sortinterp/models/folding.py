@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from sortinterp.models.architecture import Architecture
+from sortinterp.models.architecture import NORM_EPSILON, Architecture
 from sortinterp.models.network import check_finite
 from sortinterp.models.protocol import AdaptedModel, chunks
+
+NORM_NAMES = ("blocks.0.ln1.w", "blocks.0.ln1.b", "ln_final.w", "ln_final.b")
 
 
 def softmax(scores: Float[np.ndarray, "*batch options"]) -> Float[np.ndarray, "*batch options"]:
@@ -79,6 +81,68 @@ class Folded:
         return np.concatenate([self.logits_given(part, softmax(self.scores(part))) for part in parts])
 
 
+@dataclass(frozen=True)
+class FoldedWithNorm(Folded):
+    """One layer with layer norm. Its outputs are no sum over sources, so it serves only to run the agent.
+
+    `ov` and `direct` add up to the centred residual stream, in an orthonormal basis of the space that it can reach.
+
+    Attributes:
+        scales: The first norm's factor on the centred embeddings of a token and its position.
+        offsets: What the biases add to a whole row of scores.
+        unembed: From that basis to the logits, with the final gain.
+        bias: What the final norm's bias and the unembedding's add to each output.
+    """
+
+    scales: Float[np.ndarray, "token position"]
+    offsets: Float[np.ndarray, "token head"]
+    unembed: Float[np.ndarray, "output action"]
+    bias: Float[np.ndarray, " action"]
+    d_model: int
+
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, np.ndarray]) -> FoldedWithNorm:
+        check_finite(weights)
+        w = {name.rpartition(".")[2]: array.astype(np.float64) for name, array in weights.items()}
+        gain, shift, final_gain, final_shift = (weights[name].astype(np.float64) for name in NORM_NAMES)
+        tokens, positions = _centred(w["W_E"]), _centred(w["W_pos"])
+        scales = 1 / np.sqrt(np.array([((token + positions) ** 2).mean(axis=1) for token in tokens]) + NORM_EPSILON)
+        sources, last = np.vstack([tokens, positions]) * gain, tokens + positions[-1]
+        queries = ((last * scales[:, -1:] * gain + shift) @ w["W_Q"] + w["b_Q"][:, None]) / np.sqrt(w["b_Q"].shape[1])
+        written = _centred(sources @ w["W_V"] @ w["W_O"])
+        direct = _centred(last + w["b_O"] + np.einsum("hk,hkd->d", shift @ w["W_V"] + w["b_V"], w["W_O"]))
+        basis = np.linalg.qr(np.vstack([*written, direct]).T)[0]
+        return cls(
+            qk=queries @ (sources @ w["W_K"]).transpose(0, 2, 1),
+            ov=written @ basis,
+            direct=direct @ basis,
+            scales=scales,
+            offsets=np.einsum("htk,hk->th", queries, shift @ w["W_K"] + w["b_K"]),
+            unembed=(basis.T * final_gain) @ w["W_U"],
+            bias=final_shift @ w["W_U"] + w["b_U"],
+            d_model=len(basis),
+        )
+
+    def _scales_of(self, tokens: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, "batch 1 length"]:
+        return self.scales[tokens, np.arange(self.length)][:, None]
+
+    def scores(self, tokens: Int[np.ndarray, "batch length"]) -> Float[np.ndarray, "batch head length"]:
+        """The last row of attention scores."""
+        return super().scores(tokens) * self._scales_of(tokens) + self.offsets[tokens[:, -1], :, None]
+
+    def logits_given(
+        self, tokens: Int[np.ndarray, "batch length"], pattern: Float[np.ndarray, "batch head length"]
+    ) -> Float[np.ndarray, "batch output"]:
+        """The output for `tokens`, if the last attention row were `pattern`, which must sum to 1."""
+        stream = super().logits_given(tokens, pattern * self._scales_of(tokens))
+        variance = (stream**2).sum(axis=1, keepdims=True) / self.d_model
+        return stream @ self.unembed / np.sqrt(variance + NORM_EPSILON) + self.bias
+
+
+def _centred(rows: Float[np.ndarray, "*row d_model"]) -> Float[np.ndarray, "*row d_model"]:
+    return rows - rows.mean(axis=-1, keepdims=True)
+
+
 def architecture_obstacle(architecture: Architecture) -> str | None:
     """Why models of this architecture cannot be folded, or None if they can."""
     if architecture.n_layers != 1:
@@ -99,8 +163,11 @@ def folding_obstacle(model: AdaptedModel) -> str | None:
     """
     if not model.has_network:
         return "it is a function, with no weights"
+    return _obstacle(model, model.network.architecture, Folded)
+
+
+def _obstacle(model: AdaptedModel, architecture: Architecture, kind: type[Folded]) -> str | None:
     network, adapter = model.network, model.adapter
-    architecture = network.architecture
     if obstacle := architecture_obstacle(architecture):
         return obstacle
     reads_a_row = adapter.token_ids == tuple(range(len(adapter.vocab))) and adapter.min_length == architecture.n_ctx
@@ -109,7 +176,7 @@ def folding_obstacle(model: AdaptedModel) -> str | None:
         return "it does not read a bare row of tokens and output only an action"
     if not network.is_built:
         return None
-    return network.alteration(shortcut=lambda tokens: Folded.from_weights(network.weights()).logits(tokens)[:, None])
+    return network.alteration(shortcut=lambda tokens: kind.from_weights(network.weights()).logits(tokens)[:, None])
 
 
 def fold(model: AdaptedModel) -> Folded:
@@ -119,5 +186,19 @@ def fold(model: AdaptedModel) -> Folded:
             f"this model cannot be folded: {obstacle}. "
             "Folding needs an agent with one attention-only layer, learned positions, no norm and no hooks."
         )
+    return _tables(model, Folded)
+
+
+def shortcut(model: AdaptedModel) -> Folded | None:
+    """Tables that give the model's scores and logits, even with layer norm; None if it must run as it is."""
+    if not model.has_network:
+        return None
+    architecture, kind = model.network.architecture, Folded
+    if architecture.normalization_type == "LN":
+        architecture, kind = replace(architecture, normalization_type=None), FoldedWithNorm
+    return None if _obstacle(model, architecture, kind) else _tables(model, kind)
+
+
+def _tables(model: AdaptedModel, kind: type[Folded]) -> Folded:
     weights = model.network.weights()
-    return Folded.from_weights(weights | {"embed.W_E": weights["embed.W_E"][: len(model.adapter.vocab)]})
+    return kind.from_weights(weights | {"embed.W_E": weights["embed.W_E"][: len(model.adapter.vocab)]})

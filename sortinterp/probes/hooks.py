@@ -17,7 +17,7 @@ from sortinterp import checks
 from sortinterp.models.adapter import Adapter
 from sortinterp.models.agent import Agent, as_agent
 from sortinterp.models.architecture import Architecture
-from sortinterp.models.folding import Folded, fold, folding_obstacle, softmax
+from sortinterp.models.folding import Folded, shortcut, softmax
 from sortinterp.models.network import Network, check_finite, check_weights, initial_weights
 from sortinterp.models.protocol import AdaptedModel, adapted, chunks
 
@@ -129,7 +129,7 @@ def chosen_heads(model: AdaptedModel, layer: int | None, head: int | None) -> li
 
 def read(model: AdaptedModel, tokens: Int[np.ndarray, "batch position"]) -> Iterator[Reading]:
     """Readings of token ids, in chunks. Scores are fixed only up to a constant for each row."""
-    return read_hooked(model, tokens) if folding_obstacle(model) else read_folded(fold(model), tokens)
+    return read_folded(tables, tokens) if (tables := shortcut(model)) else read_hooked(model, tokens)
 
 
 def read_folded(folded: Folded, tokens: Int[np.ndarray, "batch length"]) -> Iterator[Reading]:

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import sortinterp as si
-from sortinterp.models.folding import fold, folding_obstacle, softmax
+from sortinterp.models.folding import fold, folding_obstacle, shortcut, softmax
 from tests.helpers import random_agent
 
 
@@ -34,6 +34,31 @@ def test_other_architectures_are_refused_and_run_through_the_model(fields, reaso
     np.testing.assert_allclose(agent.logits(tokens), agent.model(torch.tensor(tokens))[:, -1].detach(), atol=1e-6)
     with pytest.raises(ValueError, match=reason):
         fold(agent)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"d_model": 1}, {"d_model": 40, "n_heads": 2, "d_head": 3}, {"task": si.SwapTask(5, "any", hidden=0.1)}],
+    ids=str,
+)
+def test_the_shortcut_with_a_norm_gives_the_models_logits_and_scores(fields):
+    agent = random_agent(normalization_type="LN", **fields)
+    tokens, tables = np.random.default_rng(0).integers(agent.task.n_tokens, size=(40, 5)), shortcut(agent)
+    logits, cache = agent.model.double().run_with_cache(torch.tensor(tokens))
+    np.testing.assert_allclose(tables.logits(tokens), logits[:, -1].detach(), atol=1e-5)
+    np.testing.assert_allclose(tables.scores(tokens), cache["attn_scores", 0][:, :, -1], atol=1e-5)
+
+
+def test_an_agent_with_a_norm_scores_the_same_through_hooks_and_has_no_votes():
+    agent = random_agent(normalization_type="LN")
+    quick = si.evaluate(agent).to_dict()
+    with agent.model.hooks([("ln_final.hook_scale", lambda value, hook: value)]):
+        assert shortcut(agent) is None
+        assert si.evaluate(agent).to_dict() == pytest.approx(quick)
+    assert quick["vote_order"] is None
+    assert shortcut(agent) is not None
+    agent.model.ln_final.eps = 1.0
+    assert shortcut(agent) is None
 
 
 def test_hooks_and_replaced_parts_stop_folding_until_they_are_gone():

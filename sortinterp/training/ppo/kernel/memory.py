@@ -28,6 +28,7 @@ import numpy as np
 from jaxtyping import Float, Int, Int16, UInt8, UInt32
 
 from sortinterp.models.architecture import Architecture
+from sortinterp.models.folding import NORM_NAMES
 from sortinterp.models.network import Weights
 from sortinterp.training.ppo.kernel.simd import LANES, WIDE
 
@@ -42,8 +43,7 @@ ACTOR_TOTAL, CRITIC_TOTAL, VALUE, LOGITS = range(4)
 
 Q, K, V = range(3)
 
-NORM_NAMES = ("blocks.0.ln1.w", "blocks.0.ln1.b", "ln_final.w", "ln_final.b")
-FIRST_GAIN, FIRST_BIAS, FINAL_GAIN, FINAL_BIAS = range(4)
+FIRST_GAIN, FIRST_BIAS, FINAL_GAIN, FINAL_BIAS = range(4)  # as in `NORM_NAMES`
 
 DISTANCE_RULES = ("inversions", "cycles", "table")
 
