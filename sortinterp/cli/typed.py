@@ -28,6 +28,7 @@ _CHOICES: dict[str, Collection[str]] = {"--moves": NAMED_MOVES, "--reward": SHAP
 _CHOICES |= {"--normalization-type": ("none", "ln"), "--attention-dir": ATTENTION_DIRS}
 _OWN_MOVES = re.compile(r"\[\s*\[[-\d\s,]*\](?:\s*,\s*\[[-\d\s,]*\])*\s*\]")
 _FLAGS = {"--anneal-lr": "anneal_lr", "--shared-critic": "shared_critic"}  # CleanRL's users give a flag a value
+_CHOICES |= dict.fromkeys(_FLAGS, _WORDS)
 _DASHES = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{ZERO WIDTH NO-BREAK SPACE}": None})
 
 

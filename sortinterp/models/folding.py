@@ -193,7 +193,8 @@ def shortcut(model: AdaptedModel) -> Folded | None:
     """Tables that give the model's scores and logits, even with layer norm; None if it must run as it is."""
     if not model.has_network:
         return None
-    architecture, kind = model.network.architecture, Folded
+    architecture = model.network.architecture
+    kind: type[Folded] = Folded
     if architecture.normalization_type == "LN":
         architecture, kind = replace(architecture, normalization_type=None), FoldedWithNorm
     return None if _obstacle(model, architecture, kind) else _tables(model, kind)

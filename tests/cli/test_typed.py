@@ -133,6 +133,12 @@ def test_the_value_of_a_flag_is_not_taken_for_the_folder(words, expected):
     assert " ".join(typed.with_lists_joined(["sweep", *words.split()])) == f"sweep {expected}"
 
 
+def test_words_after_a_flag_or_a_choice_join_it():
+    words = ["sweep", "--shared-critic", "no", "yes", "--normalization-type", "none", "LN", "runs"]
+    expected = ["sweep", "--set=shared_critic=no yes", "--normalization-type", "none LN", "runs"]
+    assert typed.with_lists_joined(words) == expected
+
+
 def test_repeated_seeds_add_up_and_a_count_stands_alone():
     assert typed.seeds(["0,1", "5-6"]) == [0, 1, 5, 6]
     with pytest.raises(ValueError, match="cannot be given twice"):

@@ -113,7 +113,7 @@ def _check_keeps_its_start(agent: Agent, settings: PPOSettings) -> None:
         if getattr(settings, name) != (had := agent.training.settings.get(name, getattr(PPOSettings, name))):
             raise ValueError(
                 f"{name} is fixed when training starts, and for this agent it is {had}. "
-                f"Leave out {name}, or train a new agent."
+                "Leave it out, or train a new agent."
             )
 
 
