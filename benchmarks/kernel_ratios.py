@@ -5,7 +5,7 @@
 
 A case is LENGTHxWIDTH, or LENGTHxWIDTHxLAYERS. Each checkout has a process on the same core, and they take turns.
 The table gives medians of environment steps per second of processor time, the ratio with its quartiles over the rounds,
-and whether a seed gives the same weights in both, bit for bit.
+and whether a seed gives the same weights in both, bit for bit. The time of a run of no steps is taken off each run's.
 """
 
 import argparse
@@ -37,15 +37,18 @@ def set_up(checkout):
 
 
 def train(updates, length, width, layers=1, task=None):
-    """In a checkout's process: the steps a second of a fresh run, and a hash of its weights."""
+    """In a checkout's process: the steps a second of a fresh run, without its set-up, and a hash of its weights."""
     import sortinterp as si
     from sortinterp.models.configs import agent_architecture
 
     on_task = {"task": si.SwapTask(length, **task)} if task else {}
     shape, reward = agent_architecture(length, width, n_layers=layers, **on_task), "sparse" if length <= 6 else "shaped"
-    started = time.process_time()
-    agent = si.train_agent(shape, 1024 * updates, reward=reward, progress=False, **on_task)
-    speed, weights = 1024 * updates / (time.process_time() - started), agent.network.weights()
+    seconds = []
+    for steps in (0, 1024 * updates):
+        started = time.process_time()
+        agent = si.train_agent(shape, steps, reward=reward, progress=False, **on_task)
+        seconds.append(time.process_time() - started)
+    speed, weights = steps / max(seconds[1] - seconds[0], seconds[1] / 10), agent.network.weights()
     return speed, hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).digest()
 
 

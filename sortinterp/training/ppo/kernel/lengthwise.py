@@ -6,7 +6,7 @@ at a time, and nothing is built whose cost does not depend on the samples. It se
 """
 
 import numpy as np
-from jaxtyping import Integer, UInt8
+from jaxtyping import Float, Integer, UInt8
 
 from sortinterp.training.ppo.kernel.compiling import compiled, inlined
 from sortinterp.training.ppo.kernel.memory import VALUE, Block, Lengthwise, Network
@@ -20,19 +20,21 @@ from sortinterp.training.ppo.kernel.products import (
     transpose_into,
 )
 from sortinterp.training.ppo.kernel.simd import (
+    LANES,
     WIDE,
     Vector,
     exp,
     fma,
-    greatest,
     load_bytes,
     load_wide,
     maximum,
     permute,
     splat_wide,
     store,
-    total,
     where,
+    wide_maxima,
+    wide_registers,
+    wide_totals,
 )
 
 Rows = Integer[np.ndarray, " sample"]
@@ -43,10 +45,12 @@ _ONE_VECTOR, _TWO_VECTORS = np.int64(WIDE), np.int64(2 * WIDE)
 @inlined
 def locate(long: Lengthwise, tokens: UInt8[np.ndarray, "sample length"], row: np.uint64) -> None:
     """Note the token at each position of a sample, and the position of each token."""
-    for position in range(tokens.shape[1]):
-        token = long.tokens[row, position] = tokens[row, position]
-        if long.sees_permutations:
-            long.positions[row, token] = position
+    shown, copied, positions = tokens[row], long.tokens[row], long.positions[row]
+    for position in range(len(shown)):
+        copied[position] = shown[position]
+    if long.sees_permutations:
+        for position in range(len(shown)):
+            positions[shown[position]] = position
 
 
 @compiled
@@ -71,7 +75,7 @@ def forward(net: Network, long: Lengthwise, rows: Rows, block: Block, lane: np.i
     tables, patterns, by_output = net.tables, block.patterns[int(lane == VALUE)], block.by_output
     outputs, count, width = block.outputs[lane : lane + len(tables.direct)], tables.qk.shape[1], len(long.mask)
     for head in range(len(patterns)):
-        # With constant widths the loops over a sample's vectors disappear, which halves the time.
+        # With constant widths, the loops over a sample's vectors disappear.
         if width == _ONE_VECTOR and count <= width:
             _attend(tables.qk[head], long, rows, block, patterns[head], _ONE_VECTOR, _ONE_VECTOR)
         elif width == _TWO_VECTORS and count <= width:
@@ -120,7 +124,8 @@ def _attend(qk: Matrix, long: Lengthwise, rows: Rows, block: Block, pattern: Mat
 
     Each stage has its own loop over the samples, so that the processor works on one while another waits.
     """
-    scores, summaries, count, samples = block.by_position, block.summaries, len(qk), np.uint64(len(pattern))
+    scores, partials, summaries = block.by_position, block.partials, block.summaries
+    count, samples = len(qk), np.uint64(len(pattern))
     for sample in range(samples):
         row, highest = rows[sample], splat_wide(-np.inf)
         last = _last(long, row)
@@ -129,18 +134,20 @@ def _attend(qk: Matrix, long: Lengthwise, rows: Rows, block: Block, pattern: Mat
             score += load_wide(long.mask, at)
             store(scores, (sample, at), score)
             highest = maximum(highest, score)
-        summaries[sample] = greatest(highest)
+        store(partials, (sample, 0), highest)
+    _take_maxima(summaries, partials)
     for sample in range(samples):
         denominator, top = splat_wide(0), summaries[sample]
         for at in range(0, width, WIDE):
             weight = exp(load_wide(scores, (sample, at)) - top)
             store(scores, (sample, at), weight)
             denominator += weight
-        summaries[sample] = np.float32(1) / total(denominator)
+        store(partials, (sample, 0), denominator)
+    _take_totals(summaries, partials)
     if not long.sees_permutations:
         clear_rows(pattern)
     for sample in range(samples):
-        row, share = rows[sample], summaries[sample]
+        row, share = rows[sample], np.float32(1) / summaries[sample]
         if long.sees_permutations:
             for at in range(0, width, WIDE):
                 by_token = _look_up(scores, sample, width, load_bytes(long.positions, (row, at)))
@@ -166,7 +173,8 @@ def _attend_backward(
             grad += load_wide(pattern_grads, (sample, count + at))
             store(score_grads, (sample, at), grad)
             mean = fma(load_wide(pattern, (sample, count + at)), grad, mean)
-        means[sample] = total(mean)
+        store(block.partials, (sample, 0), mean)
+    _take_totals(means, block.partials)
     for sample in range(samples):
         last, centre = _last(long, rows[sample]), means[sample]
         for at in range(0, width, WIDE):
@@ -183,6 +191,26 @@ def _attend_backward(
         else:
             for position in range(long.length):
                 qk_grads[last, long.tokens[row, position]] += score_grads[sample, position]
+
+
+@compiled
+def _take_maxima(out: Float[np.ndarray, " sample"], partials: Matrix) -> None:
+    """Write the maximum of each row."""
+    group = wide_registers(LANES)
+    for at in range(0, len(out), LANES):
+        for slot in range(LANES):
+            group[slot] = load_wide(partials, (at + slot, 0))
+        store(out, at, wide_maxima(group))
+
+
+@compiled
+def _take_totals(out: Float[np.ndarray, " sample"], partials: Matrix) -> None:
+    """Write the sum of each row."""
+    group = wide_registers(LANES)
+    for at in range(0, len(out), LANES):
+        for slot in range(LANES):
+            group[slot] = load_wide(partials, (at + slot, 0))
+        store(out, at, wide_totals(group))
 
 
 @inlined

@@ -201,13 +201,14 @@ class Block(NamedTuple):
     pattern_grads: Float[np.ndarray, "source sample"]
     by_output: Float[np.ndarray, "sample output"]  # the actor's; this and the rest are for the lengthwise pass
     by_position: Float[np.ndarray, "sample position"]  # scores, or their gradient
+    partials: Float[np.ndarray, "sample lane"]  # what `summaries` is taken over
     summaries: Float[np.ndarray, " sample"]  # a maximum or a sum over a sample's positions
 
     @classmethod
     def allocate(cls, shape: Architecture, samples: int) -> Block:
         lanes, positions, rows = padded(LOGITS + shape.d_vocab_out), padded(shape.n_ctx, WIDE), samples * is_long(shape)
         pattern = (samples, padded(shape.d_vocab + positions)) if is_long(shape) else (source_count(shape), samples)
-        lengthwise = zeros(rows, padded(shape.d_vocab_out)), zeros(rows, positions), zeros(rows)
+        lengthwise = zeros(rows, padded(shape.d_vocab_out)), zeros(rows, positions), zeros(rows, WIDE), zeros(rows)
         patterns = zeros(2, shape.n_heads, *pattern), zeros(*pattern)
         return cls(zeros(lanes, samples), zeros(lanes, samples), *patterns, *lengthwise)
 

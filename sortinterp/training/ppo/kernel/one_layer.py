@@ -261,6 +261,6 @@ def step_network(net: Network, nets: OneLayer, adam: Adam, constants: StepConsta
         panel = nets.panel_by_d_head if matrix < 3 * len(net.weights.w_o) else nets.panel_by_d_model
         for top in range(0, left.shape[1], len(panel)):
             rows = panel[: left.shape[1] - top]
-            multiply(rows, left.T[top:], right, False)
+            multiply(rows, left.T, right, False, top)
             step_weights(adam, constants, start, nets.panel[: rows.size])
             start += rows.size

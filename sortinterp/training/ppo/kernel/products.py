@@ -44,7 +44,9 @@ def _blocks(width: int) -> Callable[..., int]:
     load_block, block_registers = loader(width), group_of(Vector(width))
 
     @inlined
-    def blocks(out: Matrix, left: Matrix, right: Matrix, add: bool, top: int, height: int, column: int) -> int:
+    def blocks(
+        out: Matrix, left: Matrix, right: Matrix, add: bool, first: int, top: int, height: int, column: int
+    ) -> int:
         sums = block_registers(_TALLEST)  # they stay in registers, since `height` is a constant in each caller
         while column + width <= min(out.shape[1], right.shape[1]):
             for row in range(height):
@@ -55,7 +57,7 @@ def _blocks(width: int) -> Callable[..., int]:
             for inner in range(len(right)):
                 factors = load_block(right, (inner, column))
                 for row in range(height):
-                    sums[row] = fma(left[np.uint64(top + row), inner], factors, sums[row])
+                    sums[row] = fma(left[np.uint64(first + top + row), inner], factors, sums[row])
             for row in range(height):
                 store(out, (top + row, column), sums[row])
             column += width
@@ -68,40 +70,57 @@ _by_8, _by_16, _by_32, _by_64 = map(_blocks, (8, 16, 32, 64))
 
 
 @inlined
-def _rows(out: Matrix, left: Matrix, right: Matrix, add: bool, top: int, height: int) -> int:
+def _rows(out: Matrix, left: Matrix, right: Matrix, add: bool, first: int, top: int, height: int, is_wide: bool) -> int:
     """Fill `height` rows, and give the next. A block wants eight or more registers of sums, and some left over."""
     column = np.int64(0)
-    if HAS_AVX512:
-        column = _by_64(out, left, right, add, top, height, column)
-    if HAS_AVX512 or height <= 2:
-        column = _by_32(out, left, right, add, top, height, column)
+    if is_wide:
+        column = _by_64(out, left, right, add, first, top, height, column)
+    if is_wide or height <= 2:
+        column = _by_32(out, left, right, add, first, top, height, column)
     if height > 2:
-        column = _by_16(out, left, right, add, top, height, column)
-    _by_8(out, left, right, add, top, height, column)
+        column = _by_16(out, left, right, add, first, top, height, column)
+    _by_8(out, left, right, add, first, top, height, column)
     return top + height
 
 
 @inlined
-def multiply(out: Matrix, left: Matrix, right: Matrix, add: bool) -> None:
-    """out = left @ right, for the rows of `out` and of `right`, and the columns that both have."""
-    multiply_strided(out, left[::1, ::1], right, np.bool_(add))  # one set of types, transposed or not, is compiled once
-
-
-@compiled
-def multiply_strided(out: Matrix, left: Matrix, right: Matrix, add: np.bool_) -> None:
+def _all_rows(out: Matrix, left: Matrix, right: Matrix, add: bool, first: int, is_wide: bool) -> None:
     top = np.int64(0)
     while top < len(out):
         rows = len(out) - top
         if rows == 6 or rows > 8:
-            top = _rows(out, left, right, add, top, np.int64(6))
+            top = _rows(out, left, right, add, first, top, np.int64(6), is_wide)
         elif rows == 5 or rows == 7:
-            top = _rows(out, left, right, add, top, np.int64(5))
+            top = _rows(out, left, right, add, first, top, np.int64(5), is_wide)
         elif rows >= 4:
-            top = _rows(out, left, right, add, top, np.int64(4))
+            top = _rows(out, left, right, add, first, top, np.int64(4), is_wide)
         elif rows >= 2:
-            top = _rows(out, left, right, add, top, np.int64(2))
+            top = _rows(out, left, right, add, first, top, np.int64(2), is_wide)
         else:
-            top = _rows(out, left, right, add, top, np.int64(1))
+            top = _rows(out, left, right, add, first, top, np.int64(1), is_wide)
+
+
+@compiled
+def _multiply_narrow(out: Matrix, left: Matrix, right: Matrix, add: bool, first: int) -> None:
+    _all_rows(out, left, right, add, first, np.bool_(False))
+
+
+@compiled
+def _multiply_wide(out: Matrix, left: Matrix, right: Matrix, add: bool, first: int) -> None:
+    """Kept apart, since preparing its larger blocks takes longer than a whole narrow product."""
+    _all_rows(out, left, right, add, first, np.bool_(True))
+
+
+@inlined
+def multiply(out: Matrix, left: Matrix, right: Matrix, add: bool, first: int = 0) -> None:
+    """out = left[first:] @ right, for the rows of `out` and of `right`, and the columns that both have.
+
+    `left` is in C order, or a transpose of that. Each has its own code, in which one stride is a constant.
+    """
+    if HAS_AVX512 and out.shape[1] >= 2 * WIDE:
+        _multiply_wide(out, left, right, np.bool_(add), np.int64(first))
+    else:
+        _multiply_narrow(out, left, right, np.bool_(add), np.int64(first))
 
 
 @inlined

@@ -161,16 +161,15 @@ def _move(rollout: Rollout, task: Task, envs: Environments, settings: Settings, 
     for env in range(settings.num_envs):
         row = np.uint64(first + env)
         before, after = rollout.states[row], rollout.states[row + np.uint64(settings.num_envs)]
-        record, misplaced = rollout.records[row], envs.misplaced[env]
+        record, misplaced = rollout.records[row], 0
         action = np.uint32(record[ACTION])
-        start, stop = np.uint64(task.spans[action, 0]), np.uint64(task.spans[action, 1])
+        move = task.table[action]
         for position in range(len(before)):
-            after[position] = before[position]
-        for position in range(start, stop):
-            item = after[position] = before[task.table[action, position]]
-            misplaced = misplaced + (before[position] == position) - (item == position)
+            item = after[position] = before[move[position]]
+            misplaced += item != position
         reward = _STEP_REWARD if misplaced else _SORTED_REWARD
         if settings.shaping:
+            start, stop = np.uint64(task.spans[action, 0]), np.uint64(task.spans[action, 1])
             fall = _distance(task, before, start, stop) - _distance(task, after, start, stop)
             reward += settings.shaping * np.float32(fall)
         steps = envs.steps[env] + 1

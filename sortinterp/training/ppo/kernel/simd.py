@@ -253,21 +253,17 @@ def halves(_, vector):
     return types.UniTuple(Vector(vector.lanes // 2), 2)(vector), lower
 
 
-def _reduction(combine: Callable[..., ir.Value]) -> Any:
-    @intrinsic
-    def reduce(_, vector):
-        def lower(context, builder, signature, values):
-            rest = values[0]
-            while rest.type.count > 1:
-                rest = combine(builder, *_halves(builder, rest))
-            return builder.extract_element(rest, _INT(0))
+@intrinsic
+def total(_, vector):
+    """The sum of the lanes."""
 
-        return types.float32(vector), lower
+    def lower(context, builder, signature, values):
+        rest = values[0]
+        while rest.type.count > 1:
+            rest = builder.fadd(*_halves(builder, rest))
+        return builder.extract_element(rest, _INT(0))
 
-    return reduce
-
-
-total, greatest = _reduction(ir.IRBuilder.fadd), _reduction(_larger)  # the sum and the maximum of a vector's lanes
+    return types.float32(vector), lower
 
 
 def _permuted(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
@@ -346,6 +342,27 @@ def totals(_, group):
         return rows[0]
 
     return group.dtype(group), lower
+
+
+def _wide_reduction(combine: Callable[..., ir.Value]) -> Any:
+    @intrinsic
+    def reduce(_, group):
+        def lower(context, builder, signature, values):
+            rows = [builder.load(slot) for slot in _slots(builder, values[0])]
+            for half in (8, 4, 2):  # two rows become one, in which each register has half as many lanes left
+                sides = [[lane for lane in range(2 * WIDE) if lane // half % 2 == side] for side in (0, 1)]
+                pairs = zip(rows[::2], rows[1::2], strict=True)
+                rows = [combine(builder, *(_shuffle(builder, *pair, lanes) for lanes in sides)) for pair in pairs]
+            (row,) = rows
+            return combine(builder, *(_shuffle(builder, row, row, list(range(side, WIDE, 2))) for side in (0, 1)))
+
+        return Vector(LANES)(group), lower
+
+    return reduce
+
+
+# For eight wide registers, the vector whose lane i is the `total`, or the maximum, of register i, in half the shuffles.
+wide_totals, wide_maxima = _wide_reduction(ir.IRBuilder.fadd), _wide_reduction(_larger)
 
 
 @intrinsic
