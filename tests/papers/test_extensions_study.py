@@ -114,7 +114,7 @@ def test_the_long_agents_are_from_ppo_alone_and_sort(length):
 
 @pytest.mark.slow
 def test_the_quick_run_marks_what_it_cannot_test(tmp_path, monkeypatch):
-    monkeypatch.setitem(design.LONG_SEQUENCE_STEPS, 8, sized(design.LONG_SEQUENCE_STEPS[8], 1_000_000))
+    monkeypatch.setattr(design, "LONG_SEQUENCE_STEPS", {**design.LONG_SEQUENCE_STEPS, **sized({}, {8: 1_000_000})})
     monkeypatch.setattr(design, "SHAPE_WIDTHS", sized(design.SHAPE_WIDTHS, (4, 6, 8)))
     monkeypatch.setattr(measures, "_IMITATION_STEPS", sized(measures._IMITATION_STEPS, 200))
     done = si.reproduce("extensions", tmp_path, quick=True)

@@ -18,7 +18,10 @@ struct Index {
 };
 static thread_local Index threadIdx;
 static Index blockIdx;
-static pthread_barrier_t barrier;
+// Two barriers take turns. With one, a thread that wakes late is ordered after those already at the next wait, and the
+// thread sanitiser misses their races.
+static pthread_barrier_t barriers[2];
+static thread_local unsigned waits;
 static char* dynamic_shared;
 
 #define __global__
@@ -26,7 +29,7 @@ static char* dynamic_shared;
 #define __noinline__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define __syncthreads() pthread_barrier_wait(&barrier)
+#define __syncthreads() pthread_barrier_wait(&barriers[waits++ % 2])
 #define DYNAMIC_SHARED(name) char* name = dynamic_shared
 #define CHECK(condition) assert(condition)  // a sanitiser sees only the ends of the whole buffer
 using std::isfinite;
@@ -41,7 +44,7 @@ int main(int, char** arguments) {
         fseek(file, 0, SEEK_END), buffers[at].resize(ftell(file)), rewind(file);
         fread(buffers[at].data(), 1, buffers[at].size(), file), fclose(file);
     }
-    pthread_barrier_init(&barrier, nullptr, THREADS);
+    for (pthread_barrier_t& barrier : barriers) pthread_barrier_init(&barrier, nullptr, THREADS);
     for (blockIdx.x = 0; blockIdx.x < (unsigned)blocks; blockIdx.x++) {
         std::vector<char> shared(shared_bytes, -1);  // NaN, since a GPU does not clear it either
         dynamic_shared = shared.data();
