@@ -169,7 +169,8 @@ def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> lis
         how += f" (median probability {second.described_probability.median():.2f}, against"
         how += f" {second.probability.median():.2f} for the first)"
     where = f"For example, on {list(first.sequence)} the agent plays {names[first.action]} and the description"
-    sentences = [f"{how}.", f"{where} {names[first.described_action]}."]
+    by_position = " (these are positions, from 0)" * ("↔" in names[0])
+    sentences = [f"{how}.", f"{where} {names[first.described_action]}{by_position}."]
     differs = np.isin(np.arange(len(sample.seen)), failures.index)
     groups = _groups(agent.swap_task, sample)
     chances = {words: _chance_of(differs[rows].sum(), rows.sum(), differs.mean()) for words, rows in groups.items()}

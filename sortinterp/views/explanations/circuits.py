@@ -76,7 +76,8 @@ def _subtitle(circuit: Circuit, count: int) -> str:
     words = f"The top {count:,} of {len(circuit.edges):,} edges"
     if len(point):
         words += f": faithfulness {point.faithfulness.item():.2f}, null {point.faithfulness_null.item():.2f}"
-    return f"{words}. Each leads upwards, and a thicker one has a greater {circuit.method} score."
+    words += f". Each leads upwards, and a thicker one has a greater {circuit.method} score."
+    return f"{words} a1.h0 is head 0 of layer 1, and m1 that layer's MLP."
 
 
 def _depth(node: str) -> tuple[float, int]:
