@@ -261,15 +261,17 @@ class Agent(TrainedModel):
 
     def restore_task(self, task: Any) -> None:
         given = as_agent_task(task)
-        is_environment = isinstance(given, EnvironmentTask) and isinstance(self.task, EnvironmentTask)
-        # An environment may come back by its id or by its class, so its name can differ.
-        if self.task != (dataclasses.replace(given, name=self.task.name) if is_environment else given):  # type: ignore[call-arg]
+        renamed = given
+        if isinstance(given, EnvironmentTask) and isinstance(self.task, EnvironmentTask):
+            renamed = dataclasses.replace(given, name=self.task.name)  # it may come back by its id or by its class
+        if self.task != renamed:
             raise ValueError(
                 f"this agent was saved with {self.task}, but task= gives {given}. Pass the task that it was trained "
                 "on. To score it on another, use sortinterp.evaluate(agent, task=...)."
             )
-        for model in (self, *self.snapshots.values()):
-            model.task = given
+        self.task = given
+        for snapshot in self.snapshots.values():
+            snapshot.task = given
 
 
 class PolicyAgent(Agent):

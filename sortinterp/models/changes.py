@@ -59,7 +59,7 @@ def stock_twin(module: HookedTransformer, architecture: Architecture) -> HookedT
 
     first = next(module.parameters())
     stock = empty_module(architecture.to_config(init_weights=False, dtype=module.cfg.dtype, device=str(first.device)))
-    torch.nn.Module.to(stock, first.device, first.dtype)  # type: ignore[call-overload]
+    torch.nn.Module.to(stock, first.device, first.dtype)
     shapes = _shapes(stock)
     own = module.named_parameters(remove_duplicate=False)
     fitting = {name: each.detach() for name, each in own if shapes.get(name) == each.shape}
@@ -130,4 +130,4 @@ def _differs(own: Any, stock: Any) -> bool:
 
     if isinstance(stock, torch.Tensor):
         return not isinstance(own, torch.Tensor) or not torch.equal(own.cpu().double(), stock.cpu().double())
-    return isinstance(stock, numbers.Number | str) and not np.array_equal(own, stock)
+    return isinstance(stock, numbers.Number | str) and not np.array_equal(own, np.asarray(stock))

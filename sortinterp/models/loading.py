@@ -13,7 +13,8 @@ from sortinterp.models.storage import damage_reported, read_model_file
 def open_model(path: PathLike, more_kinds: Iterable[type[AdaptedModel]] = (), task: Any = None) -> Any:
     """The agent or sorter in a file, or the model of one of `more_kinds`."""
     content = read_model_file(path)
-    kinds = {each.kind: each for each in (Agent, Sorter, *more_kinds)}
+    classes: list[type[AdaptedModel]] = [Agent, Sorter, *more_kinds]
+    kinds = {each.kind: each for each in classes}
     if (kind := str(content.header.get("kind"))) not in kinds:
         raise ValueError(f"{path} holds a kind of model, {kind!r}, that this version lacks. Upgrade sortinterp.")
     with damage_reported(path):

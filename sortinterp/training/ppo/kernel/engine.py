@@ -180,9 +180,10 @@ class KernelEngine:
 
     def advance(self, learning_rates: Float[np.ndarray, " updates"]) -> Float[np.ndarray, "1 updates measure"]:
         settings, history = self._run.settings, np.zeros((len(learning_rates), len(MEASURES)))
+        networks, workspace = self._packed
         position = (self._steps, self._adam_steps, np.array(learning_rates, np.float64))
         try:
-            done = _interruptibly(lambda: run_updates(*self._packed, *position, history, self._cancelled))
+            done = _interruptibly(lambda: run_updates(networks, workspace, *position, history, self._cancelled))
         except BaseException:
             self._cancelled[0] = True
             raise
