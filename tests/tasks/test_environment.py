@@ -81,9 +81,9 @@ def assert_stable_baselines3_learns(name, **fields):
     from stable_baselines3.common.env_util import make_vec_env
 
     envs = make_vec_env(name, 8, seed=0, env_kwargs={"length": 3, **fields})
-    # Without an entropy bonus, a policy can settle on a detour before it has tried the direct move.
-    model = PPO("MlpPolicy", envs, n_steps=32, gamma=0.5, learning_rate=0.003, ent_coef=0.1, seed=0, device="cpu")
-    model.learn(4096 if fields else 1024)
+    # With larger updates, a policy can settle on a detour before it has tried the direct move.
+    model = PPO("MlpPolicy", envs, n_steps=32, gamma=0.5, learning_rate=0.001, n_epochs=4, seed=0, device="cpu")
+    model.learn(4096)
     tokens = si.permutations(3)
     assert si.SwapTask(3, **fields).correct(tokens)[np.arange(5), model.predict(tokens, deterministic=True)[0]].all()
 

@@ -1,5 +1,6 @@
 """Plotly figures in the theme, and the lines and bands that many of them share. All labels here are plain text."""
 
+import base64
 import html
 import json
 import math
@@ -26,6 +27,7 @@ PLOTLY_MIME_TYPE = "application/vnd.plotly.v1+json"
 
 _SUBTITLE_WIDTH = 92  # characters that fit a figure in a notebook
 _NARROW_WIDTHS, _FULL_WIDTH = (280, 340, 480, 680), 900  # a page holds an arrangement for each, in pixels
+_LONG_LINE = 100  # points
 _PIXELS_PER_INCH = 108  # so that ticks print at about 8 points
 _PNG_DOTS_PER_INCH, _CSS_PIXELS_PER_INCH = 300, 96
 
@@ -113,7 +115,24 @@ class Figure(go.Figure, View):
             return bundle  # IPython adds `_repr_html_`
         if (renderer := pio.renderers.default) and renderer != "browser" and "plotly_mimetype" not in renderer:
             return bundle | go.Figure._repr_mimebundle_(self)  # the user's choice, or Plotly's for such as Colab
-        return bundle | {PLOTLY_MIME_TYPE: self._plotly_json() | {"config": {"displaylogo": False}}}
+        data = self._plotly_json()
+        for trace, written in zip(self.data, data["data"], strict=True):
+            _shorten(trace, written)
+        return bundle | {PLOTLY_MIME_TYPE: data | {"config": {"displaylogo": False}}}
+
+
+def _shorten(trace: Any, written: dict[str, Any]) -> None:
+    """Write a long line in fewer bytes: an even x as its start and step, and y in single precision if none can tell."""
+    if trace.type != "scatter" or not all(
+        isinstance(each, np.ndarray) and each.dtype.kind in "if" and len(each) > _LONG_LINE and np.isfinite(each).all()
+        for each in (trace.x, trace.y)
+    ):
+        return
+    if len(steps := np.unique(np.diff(trace.x))) == 1:
+        written |= {"x0": trace.x[0].item(), "dx": steps.item()}
+        del written["x"]
+    if np.abs(trace.y).max() < min(100 * np.ptp(trace.y), 1e38) and np.ptp(trace.y) > 1e-30:
+        written["y"] = {"dtype": "f4", "bdata": base64.b64encode(trace.y.astype("<f4").tobytes()).decode()}
 
 
 def _as_json(value: Any) -> Any:

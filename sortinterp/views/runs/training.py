@@ -49,7 +49,8 @@ def training_curve(model: Any, metrics: str | Sequence[str] | None = None) -> Fi
         add_line(figure, steps, values, "as recorded", colour=shade, markers=False, **place)
         if window > 1:
             means = history[name].rolling(window, center=True, min_periods=1).mean()[rows]
-            add_line(figure, steps, means, f"mean of {window} rows", markers=False, **place)
+            drawn = slice(None, None, max(1, window // 8))  # so smooth a line needs few points
+            add_line(figure, steps.iloc[drawn], means.iloc[drawn], f"mean of {window} rows", markers=False, **place)
     return figure.update_layout(showlegend=window > 1)
 
 
