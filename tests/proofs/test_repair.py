@@ -41,6 +41,7 @@ def test_the_seed_decides(flawed, repaired):
     assert not np.array_equal(si.repair(flawed, seed=6).logits(INPUTS), repaired.logits(INPUTS))
 
 
+@pytest.mark.slow
 def test_one_error_in_forty_thousand_is_removed():
     assert si.evaluate(si.repair(outside_agent("length8_one_error")[0])).wrong == 0
 

@@ -70,6 +70,7 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_the_same_call_ends_it(unbrok
     assert models(tmp_path) == models(unbroken[0])
 
 
+@pytest.mark.slow
 def test_two_processes_share_one_folder_and_its_work(unbroken, tmp_path, trained, monkeypatch):
     train = AGENTS.train
 

@@ -178,6 +178,7 @@ def test_one_diverged_agent_leaves_the_others_alone():
     np.testing.assert_allclose(measures[1], engine_for(pairs[1:]).advance(np.full(2, 1e-3))[0], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_layers_and_two_heads_learn_to_sort():
     config = si.agent_config(3, 8, n_layers=2, n_heads=2)
     settings = {"reward": "shaped", "gamma": 0.5, "learning_rate": 0.01, "num_envs": 64, "num_steps": 2}

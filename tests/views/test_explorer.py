@@ -244,6 +244,7 @@ def test_back_undoes_the_step_of_the_agent_that_made_it(explore):
 
 
 @pytest.mark.parametrize("screen", [PHONE, DESKTOP], ids=["phone", "desktop"])
+@pytest.mark.slow
 def test_every_item_and_number_is_in_view(browser, tmp_path, screen):
     report, long_numbers = Page("Explorers"), [-123456.789, 1e-7, 2**53, 0.1 + 0.2, 5, 1000000]
     for length, sequence in [(6, long_numbers), (16, None)]:

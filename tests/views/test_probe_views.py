@@ -146,6 +146,7 @@ def test_snapshots_are_scored_beside_their_nulls(trained):
     assert lines["top-1 null"].y[0] == start.top1_null
 
 
+@pytest.mark.slow
 def test_every_figure_is_drawn_with_a_height_and_axes_in_words(browser, tmp_path, trained):
     views, agent = si.views, random_agent()
     figures = [

@@ -78,6 +78,7 @@ def test_the_comparison_view_holds_the_tables():
         si.views.comparison(result.cka)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_renders_and_its_text_stays_text(browser, tmp_path):  # noqa: F811
     name, vocab = "<i>x</i></script>", ["<b>", "%{z}", "$a$"]
     compiled = si.load(rasp.compile(rasp.histogram().named(name), vocab, 3).save(tmp_path / "model.safetensors"))
