@@ -36,6 +36,7 @@ def repair(
     *,
     seed: int | None = None,
     learning_rate: float = 1e-3,
+    every_move: bool | None = None,
     max_steps: int | float | str = 20_000,
     time_limit: float | None = 600,
     workers: int | None = None,
@@ -52,6 +53,8 @@ def repair(
             It is left as it is.
         seed: Decides the searches and the batches; the agent's own, or 0, unless given.
         learning_rate: Adam's.
+        every_move: Whether each correct move is taught to lead all the wrong ones, as in `imitate`. That makes the
+            solver's proof far shorter, so it is the default where the solver is used: beyond length 10.
         max_steps: The most Adam steps to take.
         time_limit: The most seconds for training and proofs together. None sets no limit.
         workers: The solver's threads; one for each core unless given.
@@ -67,9 +70,10 @@ def repair(
     methods, seed, workers = chosen_methods(start), stage_seed(start, seed), checked_workers(workers)
     architecture_and_task(start)  # refuses an agent that cannot be trained
     rate = checks.real("learning_rate", learning_rate, 0, above=True)
+    every_move = "solver" in methods if every_move is None else checks.flag("every_move", every_move)
     max_steps, deadline = checks.whole("max_steps", max_steps, 0, MAX_STEPS), deadline_after(time_limit)
 
-    trainer = _HardInputTrainer(start, stage_generator(start, seed), rate)
+    trainer = _HardInputTrainer(start, stage_generator(start, seed), rate, every_move)
     certificate = certify_by(trainer.current(), methods, deadline, workers, progress)
     with progress_bar(max_steps, "repairing", "step", progress, leave=False) as bar:
         while certificate.counterexample and trainer.imitator.steps < max_steps and time.monotonic() < deadline:
@@ -85,6 +89,7 @@ def repair(
         warnings.warn(_unproved_message(certificate, trainer.imitator.steps), UnprovedWarning, stacklevel=2)
     settings = {
         "learning_rate": rate,
+        "every_move": every_move,
         "proved": bool(certificate),
         "method": certificate.method,
         "proof": certificate.proof,
@@ -95,8 +100,8 @@ def repair(
 class _HardInputTrainer:
     """An agent in training, and the hard inputs that have been found for it, newest first."""
 
-    def __init__(self, start: Agent, generator: np.random.Generator, learning_rate: float) -> None:
-        self.imitator = Imitator(start)
+    def __init__(self, start: Agent, generator: np.random.Generator, learning_rate: float, every_move: bool) -> None:
+        self.imitator = Imitator(start, every_move=every_move)
         self._generator, self._learning_rate, self._task = generator, learning_rate, start.task
         self._pool = np.empty((0, start.length), np.int64)
         self._rows: list[tuple[float, ...]] = []

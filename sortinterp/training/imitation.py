@@ -51,6 +51,7 @@ def imitate(
     anneal_lr: bool = True,
     batch_size: int = 256,
     nearly_sorted: float = 0.5,
+    every_move: bool = False,
     device: Any = None,
     snapshots: Iterable[int] = (),
     progress: bool | None = None,
@@ -69,6 +70,8 @@ def imitate(
         batch_size: The inputs in each step.
         nearly_sorted: The share of inputs that have few correct moves, as near the end of a sort. The rest are
             uniform.
+        every_move: Whether the loss also asks each correct move to lead all the wrong ones. Without that, an agent of
+            a long sequence can learn to ignore some positions for good.
         device: `"cpu"` unless named, or any torch device.
         snapshots: Steps at which to keep a copy of the agent, in `.snapshots`.
         progress: Whether to show a bar; by default only in a terminal or notebook.
@@ -92,9 +95,11 @@ def imitate(
         "anneal_lr": checks.flag("anneal_lr", anneal_lr),
         "batch_size": checks.whole("batch_size", batch_size, 1, MAX_BATCH),
         "nearly_sorted": checks.real("nearly_sorted", nearly_sorted, 0, 1),
+        "every_move": checks.flag("every_move", every_move),
     }
     start = config.on(trained_on) if isinstance(config, Agent) else initial_agent(architecture, seed, trained_on)
-    imitator, generator = Imitator(start, checked_device(device)), stage_generator(start, seed)
+    imitator = Imitator(start, checked_device(device), every_move=settings["every_move"])
+    generator = stage_generator(start, seed)
     batches = _batches(generator, start.task, settings["batch_size"], settings["nearly_sorted"])
     rates = settings["learning_rate"] * (1 - settings["anneal_lr"] * np.arange(steps) / max(steps, 1))
     losses, accuracies = np.empty((2, steps), np.float32)
@@ -142,6 +147,24 @@ def imitation_loss(
     return float((log_total - log_right).mean()), (policy - target) / logits.shape[1]
 
 
+def every_move_loss(
+    logits: Float[np.ndarray, "action batch"], right: Bool[np.ndarray, "action batch"]
+) -> tuple[float, Float[np.ndarray, "action batch"]]:
+    """`imitation_loss`, plus the mean over correct moves of that loss with the other correct moves struck out.
+
+    The first term is content with one correct move, so it goes on sharpening attention on the easiest and starves the
+    rest. The second keeps every position in use.
+    """
+    loss, gradient = imitation_loss(logits, right)
+    has_wrong = ~right.all(axis=0)
+    log_wrong, rivals = _softmax(np.where(right & has_wrong, -np.inf, logits))
+    shares = (right & has_wrong) / (right.sum(axis=0) * right.shape[1]).astype(logits.dtype)
+    deficits = np.maximum(log_wrong - logits, _LEAST_EXPONENT / 2)  # half, since it is multiplied by a rival's weight
+    losses = np.logaddexp(0, deficits)
+    pulls = shares * np.exp(deficits - losses)
+    return loss + float((shares * losses).sum()), gradient + rivals * pulls.sum(axis=0) - pulls
+
+
 def _softmax(
     logits: Float[np.ndarray, "action batch"],
 ) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "action batch"]]:
@@ -155,7 +178,7 @@ def _softmax(
 class Imitator:
     """Adam on a copy of an agent's weights, which lie in one flat vector."""
 
-    def __init__(self, start: Agent, device: str = "cpu") -> None:
+    def __init__(self, start: Agent, device: str = "cpu", *, every_move: bool = False) -> None:
         self._start, self._device, self._architecture = start, device, start.network.architecture
         self._task, weights = start.swap_task, start.network.weights()
         check_finite(weights)
@@ -167,6 +190,7 @@ class Imitator:
         self._forward = (
             folded_forward if self._is_folded else autograd_forward(self._architecture, self._weights, device)
         )
+        self._loss = every_move_loss if every_move else imitation_loss
         self.steps = 0
 
     def update(self, states: States, learning_rate: float, observations: States | None = None) -> tuple[float, float]:
@@ -177,7 +201,7 @@ class Imitator:
         )
         with np.errstate(all="ignore"):  # divergence is reported below
             logits, backward = self._forward(self._weights, tokens)
-            loss, d_logits = imitation_loss(logits, right)
+            loss, d_logits = self._loss(logits, right)
             self._adam(np.concatenate([each.ravel() for each in backward(d_logits).values()]), learning_rate)
         if not (math.isfinite(loss) and np.isfinite(self._flat).all()):
             raise TrainingDiverged(

@@ -41,6 +41,18 @@ def test_the_seed_decides(flawed, repaired):
     assert not np.array_equal(si.repair(flawed, seed=6).logits(INPUTS), repaired.logits(INPUTS))
 
 
+@pytest.mark.parametrize(("length", "default"), [(6, False), (11, True)])
+def test_every_move_is_taught_by_default_where_the_solver_proves(length, default):
+    start, inputs = random_agent(length), si.permutations(length, samples=20)
+    with pytest.warns(UnprovedWarning):
+        plain, same, other = [si.repair(start, max_steps=2, every_move=each) for each in (None, default, not default)]
+    assert plain.training.settings["repair"]["every_move"] is default
+    assert np.array_equal(plain.logits(inputs), same.logits(inputs))
+    assert not np.array_equal(plain.logits(inputs), other.logits(inputs))
+    with pytest.raises(ValueError, match="every_move"):
+        si.repair(start, every_move="no")
+
+
 @pytest.mark.slow
 def test_one_error_in_forty_thousand_is_removed():
     assert si.evaluate(si.repair(outside_agent("length8_one_error")[0])).wrong == 0

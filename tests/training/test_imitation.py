@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
-from sortinterp.training.imitation import Imitator, autograd_forward, folded_forward, imitation_loss
+from sortinterp.training.imitation import Imitator, autograd_forward, every_move_loss, folded_forward, imitation_loss
 from sortinterp.training.ppo.runs import initial_agent
 from sortinterp.training.ppo.settings import PPOSettings
 from tests.helpers import random_agent, random_network
@@ -82,6 +82,31 @@ def test_the_loss_of_a_confident_error_is_finite_and_exact():
     np.testing.assert_allclose(gradient[:, 0], [1, -1])
 
 
+@pytest.mark.parametrize("scale", [1, 300])
+def test_the_loss_on_every_move_is_autograds(scale):
+    right = np.diff(si.permutations(4)).T < 0  # on the reversed input, no move is wrong
+    logits = torch.tensor(scale * np.random.default_rng(0).normal(size=right.shape), requires_grad=True)
+    expected = 0
+    for column, is_right in zip(logits.T, torch.tensor(right.T), strict=True):
+        each = [torch.cat([logit[None], column[~is_right]]).logsumexp(0) - logit for logit in column[is_right]]
+        expected += (column.logsumexp(0) - column[is_right].logsumexp(0) + sum(each) / len(each)) / right.shape[1]
+    expected.backward()
+    loss, gradient = every_move_loss(logits.detach().numpy().astype(np.float32), right)
+    assert (loss, gradient.dtype) == (pytest.approx(expected.item(), rel=1e-5), np.float32)
+    np.testing.assert_allclose(gradient, logits.grad, atol=1e-6)
+
+
+def test_every_move_puts_each_right_move_above_the_wrong_ones(imitated):
+    inputs = si.permutations(5)
+    right = np.diff(inputs) < 0
+
+    def share(agent):
+        logits = agent.logits(inputs)
+        return np.mean(np.where(right, logits, np.inf).min(axis=1) > np.where(right, -np.inf, logits).max(axis=1))
+
+    assert share(si.imitate(SMALL, 400, seed=3, every_move=True)) > 0.95 > 0.7 > share(imitated)
+
+
 def test_it_learns_to_sort(imitated):
     assert si.evaluate(imitated).accuracy > 0.95
     assert si.evaluate(imitated.snapshots[0]).accuracy < 0.7
@@ -130,7 +155,15 @@ def test_divergence_is_an_error():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"steps": -1}, {"seed": 0.5}, {"batch_size": 0}, {"nearly_sorted": 2}, {"anneal_lr": "no"}, {"device": "gpu"}],
+    [
+        {"steps": -1},
+        {"seed": 0.5},
+        {"batch_size": 0},
+        {"nearly_sorted": 2},
+        {"anneal_lr": "no"},
+        {"device": "gpu"},
+        {"every_move": "no"},
+    ],
 )
 def test_a_bad_argument_is_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):

@@ -228,7 +228,7 @@ def _compression(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
 
 def _repair(work: Workspace, source: Any) -> dict[str, Any]:
     build = functools.partial(
-        repair, open_model(work.folder / source.path), workers=work.resources.workers, progress=False
+        repair, open_model(work.folder / source.path), every_move=False, workers=work.resources.workers, progress=False
     )
     agent, path = work.model(f"repaired-{source.path}", build)
     proved, scores = agent.training.settings["repair"]["proved"], evaluate(agent).to_dict()
