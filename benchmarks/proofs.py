@@ -1,50 +1,98 @@
-"""Train an agent with the recipe for long sequences, repair it and prove it right, timing each stage.
+"""Train agents by the recipes for long sequences, then repair and prove them, with the CPU time of each seed.
 
-Usage: python benchmarks/proofs.py [--length 12] [--seed 0] [--steps N] [--time-limit 600] [--out FOLDER]
+Usage: python benchmarks/proofs.py [--length 12] [--seed 0 ...] [--no-repair] [--workers 2] [--out FOLDER]
+
+Each seed runs on one thread, in a process of its own. With --out, its agents and figures are kept there, and the same
+command goes on from the seeds that are done.
 """
 
 import argparse
-import math
+import functools
+import json
+import multiprocessing
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
 
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
 
+INPUTS = 1000
 
-@contextmanager
-def timed(stage: str) -> Iterator[None]:
-    wall, cpu = time.perf_counter(), time.process_time()
-    yield
-    print(f"{stage}: {time.perf_counter() - wall:.1f} s ({time.process_time() - cpu:.1f} CPU s)", flush=True)
+# The recipe for length 32, as in docs/long-sequences.md.
+BOTH = LONG_SEQUENCES | {"gamma": 0, "update_epochs": 2, "max_episode_steps": 512}
+EXPLORE = BOTH | {"steps": 30_000_000, "num_envs": 32, "learning_rate": 4e-3, "ent_coef": 0.3}
+SETTLE = BOTH | {"steps": 50_000_000, "num_envs": 128, "learning_rate": 1e-3, "ent_coef": 0}
+
+
+def trained(length: int, seed: int, steps: int | None) -> si.Agent:
+    if steps or length <= max(LONG_SEQUENCE_STEPS):
+        steps = steps or LONG_SEQUENCE_STEPS.get(length, 500_000 * length)
+        return si.train_agent(agent_architecture(length, 32), steps, seed=seed, progress=False, **LONG_SEQUENCES)
+    agent = si.train_agent(agent_architecture(length, 64), seed=seed, progress=False, **EXPLORE)
+    return si.train_agent(si.grow(agent, length=length), progress=False, **SETTLE)
+
+
+def sorted_count(agent: si.Agent, seed: int, nearly_sorted: float) -> int:
+    inputs = agent.task.sample(np.random.default_rng(seed), INPUTS, nearly_sorted)
+    return round(INPUTS * si.evaluate(agent, inputs).sorted_share)
+
+
+def measure(given: argparse.Namespace, seed: int) -> dict[str, Any]:
+    start = time.process_time()
+    agent = trained(given.length, seed, given.steps)
+    row: dict[str, Any] = {"seed": seed, "ppo_cpu_s": time.process_time() - start}
+    row |= {"random": sorted_count(agent, seed, 0), "nearly_sorted": sorted_count(agent, seed, 1)}
+    row["search_finds_error"] = si.certify(agent, method="search").holds is False
+    if given.out:
+        agent.save(given.out / f"length{given.length}-seed{seed}.safetensors")
+    if given.repair:
+        before = time.process_time()
+        agent = si.repair(agent, time_limit=given.time_limit, workers=1, progress=False)
+        row |= {"repair_cpu_s": time.process_time() - before, "repair_steps": agent.training.steps}
+        row["proof"] = agent.training.settings["repair"]["proof"] or "none"
+        if given.out:
+            agent.save(given.out / f"length{given.length}-seed{seed}-repaired.safetensors")
+    return row | {"all_cpu_s": time.process_time() - start}
+
+
+def result(given: argparse.Namespace, seed: int) -> dict[str, Any]:
+    """A seed's figures, from the folder if they are there."""
+    path = given.out and given.out / f"length{given.length}-seed{seed}{'-repaired' * given.repair}.json"
+    if path and path.exists():
+        return json.loads(path.read_text())
+    with threadpool_limits(1):
+        row = measure(given, seed)
+    if path:
+        path.with_suffix(".part").write_text(json.dumps(row))
+        path.with_suffix(".part").replace(path)
+    return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--length", type=int, default=12)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--time-limit", type=float, default=600)
-    parser.add_argument("--out", type=Path, help="a folder in which to save the repaired agent")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
+    parser.add_argument("--steps", type=int, help="of the one-stage recipe, at any length; use another folder")
+    parser.add_argument("--repair", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--time-limit", type=float, default=600, help="seconds for a seed's repair and proof")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--out", type=Path, help="a folder for the agents and their figures")
     given = parser.parse_args()
-    length, steps = given.length, given.steps or LONG_SEQUENCE_STEPS.get(given.length, 500_000 * given.length)
-
-    with timed("in all"):
-        with timed(f"PPO, {steps:,} steps"):
-            agent = si.train_agent(agent_architecture(length, 32), steps, seed=given.seed, **LONG_SEQUENCES)
-        with timed("evaluation and search"):
-            scores, found = si.evaluate(agent), si.certify(agent, method="search")
-        print(f"  {scores.wrong} errors in {scores.n_inputs:,} inputs; counterexample: {found.counterexample}")
-        with timed("repair and proof"):
-            repaired = si.repair(agent, time_limit=given.time_limit)
-    verdict = "proved" if repaired.training.settings["repair"]["proved"] else "NOT proved"
-    print(f"{verdict} on all {math.factorial(length) - 1:,} inputs, after {repaired.training.steps:,} steps of repair")
-    print(f"order: {scores.order:.3f} before, {si.evaluate(repaired).order:.3f} after")
     if given.out:
-        repaired.save(given.out / f"agent-length{length}-repaired.safetensors")
+        given.out.mkdir(parents=True, exist_ok=True)
+    si.train_agent(agent_architecture(4, 8), 1024, reward="shaped")  # compiles the kernel, if it is not cached
+    with multiprocessing.get_context("spawn").Pool(given.workers, maxtasksperchild=1) as pool:
+        table = pd.DataFrame(pool.imap(functools.partial(result, given), given.seed))
+    print(table.round(1).to_string(index=False))
+    print(f"{(table.random == INPUTS).sum()} of {len(table)} sort all {INPUTS:,} random inputs after PPO")
+    if given.repair:
+        print(f"{(table.proof != 'none').sum()} of {len(table)} are repaired and proved")
 
 
 if __name__ == "__main__":
