@@ -25,17 +25,22 @@ from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
 INPUTS = 1000
 
 # The recipe for length 32, as in docs/long-sequences.md.
-BOTH = LONG_SEQUENCES | {"gamma": 0, "update_epochs": 2, "max_episode_steps": 512}
-EXPLORE = BOTH | {"steps": 30_000_000, "num_envs": 32, "learning_rate": 4e-3, "ent_coef": 0.3}
-SETTLE = BOTH | {"steps": 50_000_000, "num_envs": 128, "learning_rate": 1e-3, "ent_coef": 0}
+SHARED = LONG_SEQUENCES | {"gamma": 0, "update_epochs": 2, "max_episode_steps": 512}
+STAGES = [
+    {"steps": 20_000_000, "num_envs": 32, "learning_rate": 4e-3, "ent_coef": 0.3},
+    {"steps": 40_000_000, "num_envs": 32, "learning_rate": 3e-3, "ent_coef": 0.2},
+    {"steps": 20_000_000, "num_envs": 64, "learning_rate": 3e-4, "ent_coef": 0},
+]
 
 
 def trained(length: int, seed: int, steps: int | None) -> si.Agent:
     if steps or length <= max(LONG_SEQUENCE_STEPS):
         steps = steps or LONG_SEQUENCE_STEPS.get(length, 500_000 * length)
         return si.train_agent(agent_architecture(length, 32), steps, seed=seed, progress=False, **LONG_SEQUENCES)
-    agent = si.train_agent(agent_architecture(length, 64), seed=seed, progress=False, **EXPLORE)
-    return si.train_agent(si.grow(agent, length=length), progress=False, **SETTLE)
+    agent = si.train_agent(agent_architecture(length, 64), seed=seed, progress=False, **SHARED | STAGES[0])
+    for stage in STAGES[1:]:
+        agent = si.train_agent(si.grow(agent, length=length), progress=False, **stage)
+    return agent
 
 
 def sorted_count(agent: si.Agent, seed: int, nearly_sorted: float) -> int:
