@@ -70,8 +70,8 @@ def imitate(
         batch_size: The inputs in each step.
         nearly_sorted: The share of inputs that have few correct moves, as near the end of a sort. The rest are
             uniform.
-        every_move: Whether the loss also asks each correct move to lead all the wrong ones. Without that, an agent of
-            a long sequence can learn to ignore some positions for good.
+        every_move: Whether the loss also asks each correct move to lead all the wrong ones. That keeps attention
+            flatter, and makes a proof by the solver shorter.
         device: `"cpu"` unless named, or any torch device.
         snapshots: Steps at which to keep a copy of the agent, in `.snapshots`.
         progress: Whether to show a bar; by default only in a terminal or notebook.
@@ -152,8 +152,8 @@ def every_move_loss(
 ) -> tuple[float, Float[np.ndarray, "action batch"]]:
     """`imitation_loss`, plus the mean over correct moves of that loss with the other correct moves struck out.
 
-    The first term is content with one correct move, so it goes on sharpening attention on the easiest and starves the
-    rest. The second keeps every position in use.
+    The first term is content with one correct move, so it goes on sharpening attention on the easiest. The second
+    has a gradient wherever a correct move goes unseen.
     """
     loss, gradient = imitation_loss(logits, right)
     has_wrong = ~right.all(axis=0)
