@@ -75,8 +75,9 @@ class Figure(go.Figure, View):
         data = [trace | change for trace, change in zip(self.to_dict()["data"], changes, strict=True)]
         scale = inches / width * (_PNG_DOTS_PER_INCH if kind == "png" else _CSS_PIXELS_PER_INCH)
         options = {"format": kind, "width": width, "height": layout.get("height", theme.HEIGHT), "scale": scale}
+        drawn = _as_json({"data": data, "layout": layout})
         try:  # Kaleido would fetch MathJax from the network
-            return kaleido.calc_fig_sync(_as_json({"data": data, "layout": layout}), options, kopts={"mathjax": False})
+            return kaleido.calc_fig_sync(drawn, opts=options, kopts={"mathjax": False})
         except kaleido.errors.ChromeNotFoundError:
             raise RuntimeError(
                 f"saving a {kind.upper()} needs Chrome or Chromium, and none was found. Install one, set BROWSER_PATH "
