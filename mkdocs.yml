@@ -18,7 +18,7 @@ theme:
       accent: custom
       toggle: { icon: material/weather-sunny, name: Switch to the light theme }
   icon: { logo: material/sort-ascending }
-  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, navigation.top, toc.follow, toc.integrate]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, navigation.top, search.highlight, toc.follow, toc.integrate]
 extra:
   generator: false
   polyfills: [assets/iframe-worker.js]  # in place of the one that the offline plugin would fetch

@@ -9,7 +9,7 @@ from sortinterp import interrupts as _interrupts  # noqa: F401 (first, since the
 import gymnasium as _gymnasium
 import lazy_loader as _lazy_loader
 
-from sortinterp.tasks import swap as _rewards
+from sortinterp import tasks as _tasks
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
@@ -18,5 +18,5 @@ for _name in ("AdjacentSwap", "Swap"):
         _gymnasium.register(
             f"sortinterp/{_name}-v0",
             entry_point=f"sortinterp.tasks.environment:{_name}",
-            max_episode_steps=_rewards.MAX_EPISODE_STEPS,
+            max_episode_steps=_tasks.MAX_EPISODE_STEPS,
         )

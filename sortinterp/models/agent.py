@@ -23,10 +23,11 @@ from sortinterp.models.sorter import Sorter, recorded_task
 from sortinterp.models.storage import ModelFile
 from sortinterp.models.trained import TrainedModel, Training
 from sortinterp.models.transformer_lens import is_hooked_transformer
+from sortinterp.tasks import MAX_EPISODE_STEPS
 from sortinterp.tasks.external import AgentTask, EnvironmentTask, agent_task_from_json, as_agent_task
 from sortinterp.tasks.inputs import for_one_or_many, ranks
 from sortinterp.tasks.permutations import checked_length, is_sorted
-from sortinterp.tasks.swap import MAX_EPISODE_STEPS, SwapTask
+from sortinterp.tasks.swap import SwapTask
 
 if TYPE_CHECKING:
     from transformer_lens import HookedTransformer

@@ -15,7 +15,6 @@ from sortinterp.tasks.moves import check_searchable, checked_moves, cycle_labels
 
 SORTED_REWARD = 1.0
 STEP_REWARD = -0.001
-MAX_EPISODE_STEPS = 1000
 MAX_CEILING_LENGTH = 6
 
 SHAPING = {"sparse": 0.0, "shaped": 0.1}

@@ -19,8 +19,8 @@ from sortinterp.probes.agents.votes import vote_orders
 from sortinterp.probes.hooks import chosen_heads, head_labels, read
 from sortinterp.probes.inputs import Starts, input_columns, unsorted_starts
 from sortinterp.probes.tables import long_table, share_text
+from sortinterp.tasks import MAX_EPISODE_STEPS
 from sortinterp.tasks.permutations import is_sorted
-from sortinterp.tasks.swap import MAX_EPISODE_STEPS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,8 +11,9 @@ from sortinterp.models.protocol import chunks
 from sortinterp.probes.hooks import FOLDED_CHUNK_FLOATS, checked_logits
 from sortinterp.probes.inputs import Starts
 from sortinterp.progress import progress_bar
+from sortinterp.tasks import MAX_EPISODE_STEPS
 from sortinterp.tasks.permutations import is_sorted, lexicographic_index
-from sortinterp.tasks.swap import MAX_EPISODE_STEPS, States, SwapTask
+from sortinterp.tasks.swap import States, SwapTask
 
 NOISY_EPISODES = 2_000  # no loop ends one early, so each can take 1,000 moves
 _MOST_REMEMBERED = 2**22  # observations

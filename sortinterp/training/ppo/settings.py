@@ -9,7 +9,8 @@ from types import MappingProxyType
 from typing import Any
 
 from sortinterp import checks
-from sortinterp.tasks.swap import MAX_EPISODE_STEPS, SHAPING
+from sortinterp.tasks import MAX_EPISODE_STEPS
+from sortinterp.tasks.swap import SHAPING
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5

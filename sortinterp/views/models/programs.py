@@ -202,11 +202,11 @@ def _banded(
 
 
 def _row_ticks(bands: list[_Band], starts: np.ndarray, *, every_row: bool) -> tuple[list[float], list[str]]:
-    """Each operation's name in its colour, and each row's own label where there is room."""
+    """Each operation's name, and each row's own label where there is room."""
     places, names = list[float](), list[str]()
     for band, start in zip(bands, starts.tolist(), strict=False):
         short = band.name if len(band.name) <= 24 else band.name[:22] + ".."
-        name = f'<span style="color:{band.colour}"><b>{text(short)}</b></span>'
+        name = f"<b>{text(short)}</b>"
         if every_row:
             places += range(start, start + len(band.units))
             names += [f"{name} {text(band.labels[0])}", *map(text, band.labels[1:])]

@@ -1,7 +1,7 @@
 // Draws CircuitsVis's attention heads for one of several inputs, with a slider to move between them.
 
 // CircuitsVis lays each head's name over its picture, in a rainbow of colours. This puts the name above, in ink.
-// It also keeps the large picture within one screen.
+// It also keeps the large picture within one screen. A finger moves the slider only by its knob, so a swipe scrolls.
 const RESTYLE = `
   .sortinterp-heads h2 { display: none !important; }
   .sortinterp-heads h3 { margin: 4px 0 8px !important; font: 600 14px system-ui, sans-serif !important; }
@@ -11,7 +11,12 @@ const RESTYLE = `
   }
   .sortinterp-heads div[style*="max-width: min"] { max-width: min(100%, 520px) !important; }
   .sortinterp-heads div:has(> h4) { border-color: #1F2933 !important; }
-  .sortinterp-heads div[style*="box-shadow"] { box-shadow: 0 0 0 3px #E69F00 !important; }`;
+  .sortinterp-heads div[style*="box-shadow"] { box-shadow: 0 0 0 3px #E69F00 !important; }
+  @media (pointer: coarse) {
+    .sortinterp-slider { pointer-events: none; }
+    .sortinterp-slider::-webkit-slider-thumb { pointer-events: auto; }
+    .sortinterp-slider::-moz-range-thumb { pointer-events: auto; }
+  }`;
 
 function append(parent, tag, style, properties = {}) {
   const child = Object.assign(document.createElement(tag), properties);
@@ -27,6 +32,7 @@ function draw(element, { title, note, unit, frames, props }) {
   const controls = append(element, "div", "display: flex; flex-wrap: wrap; gap: 4px 12px; margin: 10px 0");
   const slider = append(controls, "input", "width: 220px; accent-color: #0072B2", {
     type: "range",
+    className: "sortinterp-slider",
     max: frames.length - 1,
     value: 0,
     ariaLabel: unit,
@@ -54,5 +60,8 @@ function draw(element, { title, note, unit, frames, props }) {
     for (const [number, frame] of drawn) frame.style.display = number === index ? "" : "none";
   }
   slider.addEventListener("input", () => show(slider.valueAsNumber));
+  let before = 0;
+  slider.addEventListener("pointerdown", () => (before = slider.valueAsNumber));
+  slider.addEventListener("pointercancel", () => show((slider.valueAsNumber = before))); // the touch became a scroll
   show(0);
 }
