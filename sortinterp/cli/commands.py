@@ -261,7 +261,7 @@ def report(
 
 
 def reproduce(
-    study: Annotated[str, typer.Argument(metavar="NAME", help="width, compiled or extensions.")],
+    study: Annotated[str, typer.Argument(metavar="NAME", help="width, compiled, extensions or mechanisms.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The folder.  [default: runs/NAME]")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Run a small grid, and mark what it cannot test.")] = False,
     workers: options.Workers = None,

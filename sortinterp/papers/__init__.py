@@ -14,7 +14,7 @@ from sortinterp import checks
 if TYPE_CHECKING:
     from sortinterp.papers.study import Study
 
-STUDIES = ("width", "compiled", "extensions")
+STUDIES = ("width", "compiled", "extensions", "mechanisms")
 
 
 def study_named(name: str) -> Study:

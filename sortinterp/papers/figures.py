@@ -1,4 +1,4 @@
-"""The two kinds of figure in the extensions study: scores against a setting, and every seed of a few groups."""
+"""Figures that studies share: scores against a setting, and every seed of a few groups."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def lines(
     return figure
 
 
-def dots(title: str, groups: Mapping[str, pd.DataFrame], scores: Mapping[str, str]) -> Figure:
+def dots(title: str, groups: Mapping[str, pd.DataFrame], scores: Mapping[str, str], *, columns: int = 3) -> Figure:
     """A panel for each of `scores`, with each group's seeds, their mean and its interval, and the null."""
     subtitle = "A dot for each seed, beside the mean and its 95% interval. Grey bar: the null"
-    figure, places = new_panels(title, list(scores.values()), subtitle=subtitle, panel_height=200)
+    figure, places = new_panels(title, list(scores.values()), subtitle=subtitle, columns=columns, panel_height=200)
     for score, place in zip(scores, places, strict=True):
         for index, (name, group) in enumerate(groups.items()):
             if not group[score].notna().any():

@@ -1,6 +1,6 @@
-"""What the reports share: a study's opening, its claims and how it was run, and the views of one agent."""
+"""What the reports share: a study's opening, its claims or answers, how it was run, and the views of one agent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,7 +8,7 @@ import pandas as pd
 from sortinterp import views
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.agents.causal import causal_tests
-from sortinterp.studies import claims
+from sortinterp.studies import answers, claims
 from sortinterp.tasks.permutations import permutations
 from sortinterp.views.core.pages import Page, Tone
 from sortinterp.views.core.view import View
@@ -20,6 +20,18 @@ _TONES: dict[str, Tone] = {
     claims.SAME_DIRECTION: "mixed",
     claims.NOT_REPRODUCED: "bad",
     claims.NOT_TESTED: "neutral",
+}
+_ANSWER_TONES: dict[str, Tone] = {
+    answers.YES: "good",
+    answers.PARTLY: "mixed",
+    answers.NO: "bad",
+    answers.UNCLEAR: "neutral",
+}
+_SENTENCES = {
+    answers.YES: ("We find that {}.", "; that "),
+    answers.PARTLY: ("It holds only in part that {}.", "; that "),
+    answers.NO: ("By our measures, it does not hold that {}.", ", nor that "),
+    answers.UNCLEAR: ("This run cannot tell whether {}.", ", or whether "),
 }
 
 
@@ -49,6 +61,36 @@ def add_claims(page: Page, done: Reproduction, terms: str) -> None:
     if not measured.all():
         lacking = table[~measured].groupby("Note", sort=False).Claim.agg("; ".join)
         page.paragraph("Not measured:").bullets(f"{names}. {reason}" for reason, names in lacking.items())
+
+
+def in_sentences(done: Reproduction, statements: Mapping[str, str]) -> str:
+    """The answer to the first question of each topic, which `statements` words as a statement."""
+    firsts = done.tables["answers"].drop_duplicates("topic")
+    sentences = [
+        sentence.format(joint.join(topics.map(statements)))
+        for answer, (sentence, joint) in _SENTENCES.items()
+        if len(topics := firsts.topic[firsts.answer == answer])
+    ]
+    return " ".join(sentences) or "This run is too small to answer the main questions."
+
+
+def add_all_answers(page: Page, done: Reproduction) -> None:
+    """Add the rule, each question that got an answer, and the names of the rest."""
+    asked = done.tables["answers"].drop_duplicates("question")
+    answered = asked[asked.answer != answers.NOT_TESTED]
+    page.section("The answers").paragraph(answers.RULE)
+    page.table(answered[["question", "answer"]].rename(columns=str.capitalize), tones=_ANSWER_TONES)
+    if len(answered) < len(asked):
+        page.paragraph("Not tested:").bullets(asked.question.drop(answered.index))
+
+
+def add_answers(page: Page, done: Reproduction, topic: str) -> None:
+    """Add the answers on one topic, each with its findings."""
+    for question, findings in done.tables["answers"].query("topic == @topic").groupby("question", sort=False):
+        tested = findings[findings.verdict != answers.NOT_TESTED]
+        page.note(f"{question} {findings.answer.iloc[0]}.")
+        if len(tested):
+            page.table(answers.readable(tested))
 
 
 def add_provenance(page: Page, done: Reproduction) -> Page:

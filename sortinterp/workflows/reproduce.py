@@ -42,7 +42,7 @@ def reproduce(
     """Run a study into a folder, and write its tables and an offline report. The same call again resumes it.
 
     Args:
-        study: `"width"`, `"compiled"` or `"extensions"`.
+        study: `"width"`, `"compiled"`, `"extensions"` or `"mechanisms"`.
         out: The folder.
         quick: Run a small grid, and mark the claims that it cannot test.
         workers: As in `sweep`, like the next four.

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from sortinterp.papers.cells import accurate, by_seed, where
 from sortinterp.papers.extensions import design
-from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, accurate, by_seed, recipe_agents, where
+from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, recipe_agents
 from sortinterp.papers.study import Tables
 from sortinterp.studies.answers import HIGHER, LOWER, SAME, Finding, answers_table, compare
 from sortinterp.studies.claims import Claim

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from sortinterp.papers.cells import where
 from sortinterp.papers.study import Sweep
 from sortinterp.papers.width.design import ACCURATE
 from sortinterp.studies.answers import FEWEST_SEEDS
@@ -53,20 +54,6 @@ def sweeps(quick: bool) -> dict[str, Sweep]:
         "recipe": Sweep("agent", [*lengths, base | {"d_model": COMPRESSED_WIDTHS}, base | {"n_heads": HEADS}]),
         "shapes": Sweep("agent", [*shapes, paper | {"d_model": widths, "learning_rate": RATES}]),
     }
-
-
-def where(table: pd.DataFrame, **settings: Any) -> pd.DataFrame:
-    """The rows with these values."""
-    return table[(table[list(settings)] == pd.Series(settings, dtype=object)).all(axis=1)]
-
-
-def accurate(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table.accuracy >= ACCURATE]
-
-
-def by_seed(table: pd.DataFrame, column: str, **settings: Any) -> pd.Series:
-    """Each seed's mean of `column`, over the rows with these values."""
-    return (where(table, **settings) if settings else table).groupby("seed")[column].mean()
 
 
 def recipe_agents(results: pd.DataFrame) -> pd.DataFrame:

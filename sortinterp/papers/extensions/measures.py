@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import fold
 from sortinterp.models.loading import open_model
 from sortinterp.models.network import Network
+from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS, answers
-from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, accurate, recipe_agents, where
+from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, recipe_agents
 from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.workspace import Workspace
 from sortinterp.probes.agents.causal import causal_tests
@@ -153,14 +154,6 @@ def compression(agent: Agent) -> list[Row]:
     return rows
 
 
-def _measured(work: Workspace, runs: pd.DataFrame, measure: Callable[[Agent], Any], **options: Any) -> pd.DataFrame:
-    """`runs`, with the columns that `measure` gives for each agent."""
-    if runs.empty:
-        return runs
-    jobs = {path: lambda path=path: measure(open_model(work.folder / path)) for path in runs.path}
-    return runs.merge(work.jobs(measure.__name__, jobs, **options).rename(columns={"job": "path"}), on="path")
-
-
 def _with_heads_apart(work: Workspace, several: pd.DataFrame, single: pd.DataFrame) -> pd.DataFrame:
     """Add the nulls of the head measures: those of as many one-head agents, trained apart and joined afterwards."""
     paths, nulls = where(single, length=LENGTH, d_model=WIDTH).sort_values("seed").path, []
@@ -174,10 +167,10 @@ def _with_heads_apart(work: Workspace, several: pd.DataFrame, single: pd.DataFra
 def _results(work: Workspace) -> pd.DataFrame:
     """Every PPO agent."""
     recipe, shapes = (work.runs[name].assign(sweep=name) for name in ("recipe", "shapes"))
-    single = _measured(work, _measured(work, where(recipe, n_heads=1), causes), tables)
-    single = single.join(_measured(work, where(single, d_model=WIDTH), search).set_index("path").refuted, "path")
-    several = _with_heads_apart(work, _measured(work, recipe[recipe.n_heads > 1], heads), single)
-    shapes = _measured(work, _measured(work, shapes, tables), speeds)
+    single = work.with_measured(work.with_measured(where(recipe, n_heads=1), causes), tables)
+    single = single.join(work.with_measured(where(single, d_model=WIDTH), search).set_index("path").refuted, "path")
+    several = _with_heads_apart(work, work.with_measured(recipe[recipe.n_heads > 1], heads), single)
+    shapes = work.with_measured(work.with_measured(shapes, tables), speeds)
     table = pd.concat([single, several, shapes])
     table = table.sort_values(["sweep", "length", "n_heads", "d_model", "d_head", "learning_rate", "seed"])
     columns = dict.fromkeys(["sweep", *table.columns.drop("path"), *HEAD_COLUMNS, *_HEAD_NULLS, "path"])
@@ -222,7 +215,7 @@ def _compression(work: Workspace, results: pd.DataFrame) -> pd.DataFrame:
     """The accurate agents of the base length, pruned and quantised."""
     agents = accurate(where(recipe_agents(results), length=LENGTH))
     chosen = agents.loc[agents.d_model.isin(design.COMPRESSED_WIDTHS), ["d_model", "seed", "path"]]
-    table = _measured(work, chosen, compression)
+    table = work.with_measured(chosen, compression)
     return table.reindex(columns=["d_model", "seed", *COMPRESSION_COLUMNS])  # also where none is accurate
 
 

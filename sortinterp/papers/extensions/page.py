@@ -6,37 +6,29 @@ import pandas as pd
 
 from sortinterp import views
 from sortinterp.models.loading import open_model
+from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS
-from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, recipe_agents, where
-from sortinterp.papers.extensions.figures import dots, lines
+from sortinterp.papers.extensions.design import LENGTH, RATE, WIDTH, recipe_agents
+from sortinterp.papers.extensions.figures import SCORES, WIDTH_AXIS, two_widths, width_and_length
 from sortinterp.papers.extensions.measures import SAMPLES
-from sortinterp.papers.page import add_provenance, opening
+from sortinterp.papers.figures import dots, lines
+from sortinterp.papers.page import add_all_answers, add_answers, add_provenance, in_sentences, opening
 from sortinterp.papers.study import Reproduction
 from sortinterp.probes.heads import ablate_heads
 from sortinterp.probes.tables import share_text
 from sortinterp.studies import answers, statistics
-from sortinterp.views.core.figures import Figure
-from sortinterp.views.core.pages import Page, Tone
+from sortinterp.views.core.pages import Page
 from sortinterp.views.runs.sweeps import compact
 
-_TONES: dict[str, Tone] = {
-    answers.YES: "good",
-    answers.PARTLY: "mixed",
-    answers.NO: "bad",
-    answers.UNCLEAR: "neutral",
-    answers.NOT_TESTED: "neutral",
-}
-_SCORES = {"accuracy": "Accuracy", "order": "Order", "top1": "Swaps at the largest gap"}
 _CAUSES = {
     "accuracy_qk_token_only": "Accuracy, keys see only tokens",
     "accuracy_ov_position_only": "Accuracy, values only positions",
     "donor_accuracy": "Follows a transplanted row",
 }
-_WIDTH_AXIS = "Width (d_model)"
 
 
-# The first question of each topic, as a statement, and the sentence that each answer makes of it.
+# The first question of each topic, as a statement.
 _STATEMENTS = {
     "lengths": "attention is still ordered on longer sequences",
     "imitation": "imitation gives the same circuit as reward",
@@ -44,12 +36,6 @@ _STATEMENTS = {
     "layers": "a second layer leaves the mechanism as it is",
     "compression": "pruning and rounding the weights cost accuracy before they cost the order in attention",
     "width": "width helps at the paper's settings",
-}
-_SENTENCES = {
-    answers.YES: ("We find that {}.", "; that "),
-    answers.PARTLY: ("It holds only in part that {}.", "; that "),
-    answers.NO: ("By our measures, it does not hold that {}.", ", nor that "),
-    answers.UNCLEAR: ("This run cannot tell whether {}.", ", or whether "),
 }
 _TERMS = (
     "Accuracy is the share of inputs on which an agent swaps a pair that is out of order, and accurate means 99% or "
@@ -67,12 +53,9 @@ def page(done: Reproduction) -> Page:
     asked = done.tables["answers"].drop_duplicates("question")
     answered = asked[asked.answer != answers.NOT_TESTED]
     several_lengths = recipe_agents(done.results).length.nunique() > 1
-    figure, caption = _width_and_length(done) if several_lengths else _two_widths(done)
+    figure, caption = width_and_length(done) if several_lengths else two_widths(done)
     report = opening(done, "What holds beyond the width paper?", [*_answer(done, answered), _TERMS], figure, caption)
-    report.section("The answers").paragraph(answers.RULE)
-    report.table(answered[["question", "answer"]].rename(columns=str.capitalize), tones=_TONES)
-    if len(answered) < len(asked):
-        report.paragraph("Not tested:").bullets(asked.question.drop(answered.index))
+    add_all_answers(report, done)
     _recipe(report, done)
     _lengths(report, done)
     _imitation(report, done)
@@ -84,42 +67,15 @@ def page(done: Reproduction) -> Page:
 
 def _answer(done: Reproduction, answered: pd.DataFrame) -> list[str]:
     """The first answer on each topic, and what the study is."""
-    firsts = done.tables["answers"].drop_duplicates("topic")
-    sentences = [
-        sentence.format(joint.join(topics.map(_STATEMENTS)))
-        for answer, (sentence, joint) in _SENTENCES.items()
-        if len(topics := firsts.topic[firsts.answer == answer])
-    ]
     taught = len(where(done.tables["teachers"], teacher="imitation"))
     asked = done.tables["answers"].question.nunique()
     return [
-        " ".join(sentences) or "This run is too small to answer the main questions.",
+        in_sentences(done, _STATEMENTS),
         "“Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task” trains agents to sort "
         "by swapping neighbours, and stops at length 8, one layer and one head. This run tests "
         f"{'all' if len(answered) == asked else len(answered)} of our {asked} questions on what it left open, with "
         f"{len(done.results)} agents trained from reward, by PPO, and {taught} by imitation of the right swaps.",
     ]
-
-
-def _width_and_length(done: Reproduction) -> tuple[Figure, str]:
-    agents = recipe_agents(done.results)
-    steps = ", ".join(f"{compact(each)} at length {n}" for n, each in agents.groupby("length").steps.max().items())
-    figure = lines("Width and length", agents, "d_model", _WIDTH_AXIS, _SCORES, "length")
-    return figure, f"All agents, accurate or not. Longer sequences also train for more steps: {steps}."
-
-
-def _two_widths(done: Reproduction) -> tuple[Figure, str]:
-    agents = where(done.results, sweep="shapes", learning_rate=RATE)
-    figure = lines("d_model and d_head apart", agents, "d_model", _WIDTH_AXIS, _SCORES, "d_head")
-    return figure, f"Agents of length {design.SHAPE_LENGTH}, trained with the paper's settings."
-
-
-def _add_answers(report: Page, done: Reproduction, topic: str) -> None:
-    for question, findings in where(done.tables["answers"], topic=topic).groupby("question", sort=False):
-        tested = findings[findings.verdict != answers.NOT_TESTED]
-        report.note(f"{question} {findings.answer.iloc[0]}.")
-        if len(tested):
-            report.table(answers.readable(tested))
 
 
 def _with_causal_nulls(agents: pd.DataFrame) -> pd.DataFrame:
@@ -153,7 +109,7 @@ def _recipe(report: Page, done: Reproduction) -> None:
     )
     report.table(pd.DataFrame(rows), f"Agents of width {WIDTH}, with Wilson's 95% interval for each share of seeds")
     repairs = done.tables["repairs"][["length", "seed", "proved", "order", "top1"]]
-    names = {"length": "Length", "seed": "Seed", "proved": "Proved right on every input", **_SCORES}
+    names = {"length": "Length", "seed": "Seed", "proved": "Proved right on every input", **SCORES}
     caption = "The most accurate agent of each length, after repair. These count in no answer."
     report.table(repairs.rename(columns=names), caption)
 
@@ -166,11 +122,9 @@ def _lengths(report: Page, done: Reproduction) -> None:
         "least that could hold a solution. A causal test alters attention: keys or values see only a part of the "
         "input, or the last row is transplanted from another input, whose right swaps then count."
     )
-    _add_answers(report, done, "lengths")
+    add_answers(report, done, "lengths")
     agents = _with_causal_nulls(recipe_agents(done.results))
-    cells = {
-        f"length {length}": cell for length, cell in where(design.accurate(agents), d_model=WIDTH).groupby("length")
-    }
+    cells = {f"length {length}": cell for length, cell in where(accurate(agents), d_model=WIDTH).groupby("length")}
     report.view(
         dots("Causal tests by length", cells, _CAUSES), f"Accurate agents of width {WIDTH}, on {SAMPLES:,} samples."
     )
@@ -182,8 +136,8 @@ def _imitation(report: Page, done: Reproduction) -> None:
         "swaps, so it prefers none of them. Reward is PPO by the recipe. With two layers, order and top-1 are those of "
         "the better-ordered layer, and each causal test alters both."
     )
-    _add_answers(report, done, "imitation")
-    _add_answers(report, done, "layers")
+    add_answers(report, done, "imitation")
+    add_answers(report, done, "layers")
     teachers = _with_causal_nulls(done.tables["teachers"])
     groups = {
         "reward": where(teachers, teacher="reward"),
@@ -191,7 +145,7 @@ def _imitation(report: Page, done: Reproduction) -> None:
         "imitation, 2 layers": where(teachers, n_layers=2),
     }
     shown = {name: group for name, group in groups.items() if len(group)}
-    scores = {name: _SCORES[name] for name in ("order", "top1")} | {"agreement": "Choices shared with reward"}
+    scores = {name: SCORES[name] for name in ("order", "top1")} | {"agreement": "Choices shared with reward"}
     report.view(dots("The mechanism, by teacher and depth", shown, scores | _CAUSES))
 
 
@@ -203,7 +157,7 @@ def _heads(report: Page, done: Reproduction) -> None:
         "everything. Both orientations means that attention rises with the token in one head and falls in another. "
         "Heads differ by chance too, so the null is an agent joined from one-head agents that were trained apart."
     )
-    _add_answers(report, done, "heads")
+    add_answers(report, done, "heads")
     agents = done.results[done.results.n_heads > 1]
     if agents.empty:
         return
@@ -224,8 +178,8 @@ def _compression(report: Page, done: Reproduction) -> None:
         "share of an agent's lead over the null that is left, averaged over the levels shown. The null is a random "
         "swap for accuracy, and untrained agents for order. At any level, a wide agent has more weights left."
     )
-    _add_answers(report, done, "compression")
-    scores = {name: _SCORES[name] for name in ("accuracy", "order")}
+    add_answers(report, done, "compression")
+    scores = {name: SCORES[name] for name in ("accuracy", "order")}
     pruned, rounded = (where(done.tables["compression"], method=method) for method in design.LEVELS)
     report.view(lines("Pruning", pruned, "level", "Share of weights set to zero", scores, "d_model", log_x=False))
     figure = lines("Quantisation", rounded, "level", "Bits", scores, "d_model", log_x=False)
@@ -242,17 +196,17 @@ def _width(report: Page, done: Reproduction, *, main_figure_shown: bool) -> None
         "one update of every 200. A rank is the exponential "
         "of the entropy of a centred table's singular values; its null is the same agent before training."
     )
-    _add_answers(report, done, "width")
+    add_answers(report, done, "width")
     shapes = where(done.results, sweep="shapes")
     usual, square = where(shapes, learning_rate=RATE), shapes[shapes.d_model == shapes.d_head]
     if not main_figure_shown:
-        report.view(*_two_widths(done))
+        report.view(*two_widths(done))
     if square.learning_rate.nunique() > 1:
         square = square.assign(rate=square.learning_rate / RATE)
-        figure = lines("Width and learning rate apart", square, "rate", "Times the paper's rate", _SCORES, "d_model")
+        figure = lines("Width and learning rate apart", square, "rate", "Times the paper's rate", SCORES, "d_model")
         report.view(figure.update_xaxes(ticktext=["1/16", "1/4", "1", "4", "16"]))
     scores = RANKS | {"cosine": "OV against adjacent differences"}
     report.view(
-        lines("The folded tables", usual, "d_model", _WIDTH_AXIS, scores, "d_head"),
+        lines("The folded tables", usual, "d_model", WIDTH_AXIS, scores, "d_head"),
         "The last panel is a cosine, without its sign.",
     )

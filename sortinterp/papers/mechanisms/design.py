@@ -1,0 +1,122 @@
+"""The cells of the mechanisms study, which its sweeps, questions and figures share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from sortinterp.papers.cells import where
+from sortinterp.papers.study import Sweep
+from sortinterp.papers.width.design import LONG_STEPS, SHORT_STEPS, WIDTHS
+from sortinterp.studies.answers import FEWEST_SEEDS
+from sortinterp.training.ppo.settings import LONG_SEQUENCE_STEPS, LONG_SEQUENCES
+
+HEADLINE = ()
+SEEDS = range(10)  # pilots used seeds from 100 on
+WIDTH = 32
+
+# The width study's long runs. At a constant learning rate, its short runs are snapshots of such runs.
+LENGTHS = tuple(SHORT_STEPS)
+SNAPSHOTS = (50_000, 100_000, 200_000, 500_000, 1_000_000, 2_000_000, 5_000_000)
+_QUICK_WIDTHS = (4, 8, 16, 32)
+
+# Reward, by the recipe for long sequences, against imitation.
+TAUGHT_STEPS = {6: 1_000_000, 8: LONG_SEQUENCE_STEPS[8], 12: LONG_SEQUENCE_STEPS[12]}
+IMITATION_STEPS = 2000
+
+# What the width paper leaves unsaid, one change at a time, on seeds whose outcome the width study has not shown.
+OURS = "our defaults"
+CHOICES: dict[str, dict[str, Any]] = {
+    OURS: {},
+    "initial weights a quarter as large": {"init_scale": 0.25},
+    "initial weights twice as large": {"init_scale": 2.0},
+    "layer norm": {"normalization_type": "LN"},
+    "a shared critic": {"shared_critic": True},
+    "a falling learning rate": {"anneal_lr": True},
+    "episodes of at most 100 steps": {"max_episode_steps": 100},
+}
+CHOICE_SEEDS_FROM = 20
+PERFECT_CELL: dict[str, Any] = {"length": 8, "d_model": (32, 64), "steps": (SHORT_STEPS[8], LONG_STEPS)}
+PLATEAU_CELL: dict[str, Any] = {"length": 6, "d_model": (32, 128), "steps": SHORT_STEPS[6]}
+
+PLAIN = "the paper's task"
+TASKS: dict[str, dict[str, Any]] = {
+    PLAIN: {},
+    "any swaps": {"moves": "any"},
+    "noise": {"noise": 0.1},
+    "hidden items": {"hidden": 0.1},
+    "two layers": {"n_layers": 2},
+}
+TASK_STEPS = 1_000_000
+
+# An agent of the short length is grown and trained on, until it has had as many steps as one trained afresh.
+SHORT, LONG = 8, 16
+STEPS_BEFORE_GROWING = 1_000_000
+BUDGETS = (2_000_000, LONG_SEQUENCE_STEPS[LONG])
+
+SORTER: dict[str, Any] = {"length": 5, "n_layers": 2, "learning_rate": 3e-3, "batch_size": 128}
+_TEN: dict[str, Any] = {"vocab": 10, "d_model": 32, "steps": 600}
+_HUNDRED: dict[str, Any] = {"vocab": 100, "d_model": 64, "d_head": 32, "d_mlp": 64, "steps": 1500}
+BASE_SORTER = "10 values"
+SORTERS: dict[str, dict[str, Any]] = {
+    BASE_SORTER: _TEN,
+    "10 values, no repeats": _TEN | {"unique": True},
+    "100 values": _HUNDRED,
+    "100 values, no repeats": _HUNDRED | {"unique": True},
+    "10 values, autoregressive": _TEN | {"autoregressive": True, "separator": True},
+    "10 values, also reversing": _TEN | {"target": {"sort": "sort", "reverse": "reverse"}},
+}
+SORTER_SNAPSHOTS = (25, 50, 100, 200)
+SORTS_WELL = 0.95  # the share of whole answers that a sorter must get right before its algorithm is asked for
+LLC: dict[str, Any] = {"localization": 1e3, "step_size": 3e-5, "burn_in": 100, "draws": 100}
+
+
+def seeds(quick: bool) -> range:
+    return SEEDS[:FEWEST_SEEDS] if quick else SEEDS
+
+
+def sweeps(quick: bool) -> dict[str, Sweep]:
+    """A folder for each cell, named by its topic. The quick grid is a part of the full one."""
+    seed, recipe = seeds(quick), {"d_model": WIDTH, **LONG_SEQUENCES}
+    lengths, widths = (LENGTHS[:1], _QUICK_WIDTHS) if quick else (LENGTHS, WIDTHS)
+    fresh = [CHOICE_SEEDS_FROM + each for each in seed]
+    agents = {
+        "width": [{"length": lengths, "d_model": widths, "steps": LONG_STEPS, "snapshots": SNAPSHOTS}],
+        "recipe": [
+            recipe | {"length": n, "steps": TAUGHT_STEPS[n]} for n in ([*TAUGHT_STEPS][:1] if quick else TAUGHT_STEPS)
+        ],
+        **{folder("task", name): [recipe | {"length": 6, "steps": TASK_STEPS} | each] for name, each in TASKS.items()},
+    }
+    sorters = {BASE_SORTER: SORTERS[BASE_SORTER]} if quick else SORTERS
+    sorters = sorters | {BASE_SORTER: sorters[BASE_SORTER] | {"snapshots": SORTER_SNAPSHOTS}}
+    return {
+        **{name: Sweep("agent", [grid | {"seed": seed} for grid in grids]) for name, grids in agents.items()},
+        **{folder("sorter", name): Sweep("sorter", [SORTER | each | {"seed": seed}]) for name, each in sorters.items()},
+        **{
+            folder("choice", name): Sweep(
+                "agent", [cell | each | {"seed": fresh} for cell in (PERFECT_CELL, PLATEAU_CELL)]
+            )
+            for name, each in ({} if quick else CHOICES).items()
+        },
+    }
+
+
+def folder(topic: str, cell: str) -> str:
+    """Such as `task-any-swaps`."""
+    return "-".join([topic, *cell.replace(",", "").replace("'", "").split()])
+
+
+def learnt(agents: pd.DataFrame) -> pd.DataFrame:
+    """The agents that have come at least half of the way from a random move's accuracy to the best possible."""
+    return agents[agents.accuracy >= (agents.accuracy_null + agents.accuracy_ceiling) / 2]
+
+
+def sorting_well(sorters: pd.DataFrame) -> pd.DataFrame:
+    return sorters[sorters.sequence_accuracy >= SORTS_WELL]
+
+
+def with_choice(results: pd.DataFrame, name: str, cell: dict[str, Any]) -> pd.DataFrame:
+    """The agents of one choice in `PERFECT_CELL` or `PLATEAU_CELL`, with whether each is `perfect`."""
+    agents = where(results, sweep="choice", cell=name, length=cell["length"])
+    return agents.assign(perfect=agents.wrong == 0)

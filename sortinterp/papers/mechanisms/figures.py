@@ -1,0 +1,214 @@
+"""The mechanisms study's figures and summary tables. Each takes the study's tables, so the site can draw them too."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from sortinterp.papers.cells import accurate, by_seed, where
+from sortinterp.papers.figures import dots
+from sortinterp.papers.mechanisms import design
+from sortinterp.papers.mechanisms.claims import ORDERS
+from sortinterp.papers.mechanisms.design import PERFECT_CELL, PLATEAU_CELL, with_choice
+from sortinterp.papers.study import Tables
+from sortinterp.papers.width.design import LONG_STEPS, WIDE_ABOVE
+from sortinterp.probes.tables import share_text
+from sortinterp.studies import statistics
+from sortinterp.studies.statistics import Estimate
+from sortinterp.views.core import theme
+from sortinterp.views.core.figures import Figure, new_figure, new_panels
+from sortinterp.views.runs.sweeps import add_means, add_null, compact, grid_axis
+
+RUNGS = ("named rule", "weighted rule", "local", "linear", "linear by last item", "votes")
+_INTERVALS = "Mean over seeds, with its 95% interval. Dotted: the null"
+
+
+def _curves(
+    title: str, subtitle: str, panels: dict[str, pd.DataFrame], x: str, x_title: str, scores: dict[str, str]
+) -> Figure:
+    """A panel for each group of models, with a line for each score, and its null."""
+    figure, places = new_panels(title, list(panels), x_title, "Share", subtitle=subtitle, columns=2, share_y=True)
+    for models, place in zip(panels.values(), places, strict=True):
+        for index, (score, name) in enumerate(scores.items()):
+            add_means(figure, models, x, score, name, colour=theme.colour(index), **place)
+            if f"{score}_null" in models:
+                add_null(figure, models, x, f"{score}_null", name, colour=theme.colour(index), **place)
+    grid_axis(figure, pd.concat(panels.values())[x])
+    return figure
+
+
+def orders_by_width(tables: Tables) -> Figure:
+    agents = accurate(where(tables["training"], step=LONG_STEPS))
+    panels = {f"Length {length}": cell for length, cell in agents.groupby("length")}
+    title = "Order in attention and in the votes"
+    return _curves(
+        title, f"Accurate agents. {_INTERVALS}, untrained agents", panels, "d_model", "Width (d_model)", ORDERS
+    )
+
+
+def orders_over_training(tables: Tables) -> Figure:
+    stages = tables["training"]
+    stages = stages[stages.path.isin(accurate(where(stages, step=LONG_STEPS)).path)]
+    stages = stages.assign(size=(stages.d_model > WIDE_ABOVE).map({False: "narrow", True: "wide"}))
+    columns = [f"{score}{suffix}" for score in (*ORDERS, "accuracy") for suffix in ("", "_null")]
+    panels = {
+        f"Length {length}, {size}": cell.groupby(["seed", "step"], as_index=False)[columns].mean()
+        for (length, size), cell in stages.groupby(["length", "size"])
+    }
+    subtitle = f"Agents that end accurate. {_INTERVALS}"
+    return _curves(
+        "The two orders over training", subtitle, panels, "step", "Training steps", ORDERS | {"accuracy": "Accuracy"}
+    )
+
+
+def _explained(tables: Tables) -> dict[str, pd.DataFrame]:
+    """The accurate agents, by teacher, length and width."""
+    agents, groups = accurate(tables["algorithms"]), {}
+    for teacher in ("sparse reward", "shaped reward", "imitation"):
+        for length, cell in where(agents, teacher=teacher).groupby("length"):
+            name, is_wide = f"{teacher}, length {length}", cell.d_model > WIDE_ABOVE
+            groups |= (
+                {f"{name}, narrow": cell[~is_wide], f"{name}, wide": cell[is_wide]}
+                if teacher == "sparse reward"
+                else {name: cell}
+            )
+    return {name: group for name, group in groups.items() if len(group)}
+
+
+def rungs(tables: Tables) -> Figure:
+    groups = _explained(tables)
+    names = [theme.text(f"{name} ({len(group)})") for name, group in groups.items()]
+    subtitle = "Accurate agents, with their number. A description fits if it makes 90% of an agent's moves"
+    figure = new_figure(
+        "The simplest description that fits", "Share of agents", subtitle=subtitle, height=220 + 30 * len(groups)
+    )
+    for index, rung in enumerate(RUNGS):
+        shares = [(group.rung == rung).mean() for group in groups.values()]
+        style = (
+            {"name": "only the votes", "marker_color": theme.GREY}
+            if rung == "votes"
+            else {"name": rung, "marker_color": theme.colour(index)}
+        )
+        figure.add_bar(x=shares, y=names, orientation="h", hovertemplate="%{x:.0%}", **style)
+    figure.update_layout(barmode="stack", legend_traceorder="normal", margin_b=100)
+    return figure.update_xaxes(tickformat=".0%", range=[0, 1]).update_yaxes(autorange="reversed")
+
+
+def _with_interval(estimate: Estimate, scale: str = ".0%") -> str | None:
+    if not estimate.count:
+        return None
+    return f"{estimate.value:{scale}}" + f" ({estimate.low:{scale}} to {estimate.high:{scale}})" * estimate.has_interval
+
+
+def rules_table(tables: Tables) -> pd.DataFrame:
+    """For each group, how well the best descriptions agree, and which named rule is nearest to how many agents."""
+    return pd.DataFrame(
+        {
+            "Accurate agents": name,
+            "With a short description": _with_interval(statistics.share(group.is_short)),
+            "Best short description": _with_interval(statistics.mean(group.agreement)),
+            "Best named rule": _with_interval(statistics.mean(group["named rule"])),
+            "Null": f"{group.agreement_null.mean():.0%}",
+            "Nearest named rule (agents that it fits)": "; ".join(
+                f"{rule}: {count} ({where(group, rule=rule).is_named.sum():.0f})"
+                for rule, count in group.rule.value_counts().items()
+            ),
+        }
+        for name, group in _explained(tables).items()
+    )
+
+
+def choices_table(tables: Tables) -> pd.DataFrame:
+    """For each unstated choice, the share of perfect agents at length 8, and the gain in order beyond width 32."""
+    rows, (narrow, wide) = [], PLATEAU_CELL["d_model"]
+    for name in design.CHOICES:
+        agents, plateau = (with_choice(tables["results"], name, cell) for cell in (PERFECT_CELL, PLATEAU_CELL))
+        orders = {
+            width: statistics.mean(by_seed(accurate(plateau), "order", d_model=width)) for width in (narrow, wide)
+        }
+        rows.append(
+            {
+                "With": name,
+                "Perfect at length 8": _with_interval(statistics.share(agents.perfect)),
+                "Mean accuracy at length 8": _with_interval(statistics.mean(by_seed(agents, "accuracy"))),
+                "Perfect at length 6": _with_interval(statistics.share(plateau.perfect)),
+            }
+            | {f"Order at width {width}": _with_interval(order) for width, order in orders.items()}
+        )
+    return pd.DataFrame(rows)
+
+
+def tasks(tables: Tables) -> Figure:
+    groups = {name: where(tables["results"], sweep="task", cell=name) for name in design.TASKS}
+    scores = {"accuracy": "Accuracy", **ORDERS, "top1": "Swaps at the largest gap"}
+    return dots("The observations on other tasks", groups, scores, columns=2)
+
+
+def growth(tables: Tables) -> Figure:
+    cells = (
+        tables["growth"]
+        .sort_values(["steps", "method"], ascending=[True, False])
+        .groupby(["steps", "method"], sort=False)
+    )
+    groups = {f"{method}, {compact(steps)}": cell for (steps, method), cell in cells}
+    scores = {
+        "accuracy": "Accuracy, uniform inputs",
+        "near_accuracy": "Accuracy, nearly sorted inputs",
+        "sorted_share": "Starts that end sorted",
+        "agreement": "Choices shared with the newly grown agent",
+    }
+    return dots(f"Growing to length {design.LONG}, against training afresh", groups, scores, columns=2)
+
+
+def sorters_table(tables: Tables) -> pd.DataFrame:
+    """For each kind of sorter and each control: how many count or rank, and the interchanges that each predicts."""
+    groups = {name: where(tables["sorters"], cell=name) for name in design.SORTERS}
+    rows = []
+    for name, cell in groups.items():
+        if len(cell):
+            good = design.sorting_well(cell)
+            rows.append(
+                {
+                    "Sorters": name,
+                    "Whole answers right": share_text(cell.sequence_accuracy.mean()),
+                    "Tested": f"{len(good)} of {len(cell)}",
+                }
+                | _verdicts(good)
+            )
+    for name, control in tables["controls"].groupby("model"):
+        rows.append(
+            {
+                "Sorters": f"control: {name}",
+                "Whole answers right": share_text(control.sequence_accuracy.mean()),
+                "Tested": "1 of 1",
+            }
+            | _verdicts(control)
+        )
+    return pd.DataFrame(rows)
+
+
+def _verdicts(models: pd.DataFrame) -> dict[str, str | None]:
+    return {
+        "Count": f"{models.counts.sum():.0f}",
+        "Rank": f"{models.ranks.sum():.0f}",
+        **{
+            f"Interchanges, {name}": _with_interval(statistics.mean(models[name]))
+            for name in ("count", "rank", "successor")
+            if name in models
+        },
+    }
+
+
+def development(tables: Tables) -> Figure:
+    stages = tables["development"]
+    subtitle = f"Sorters of {design.BASE_SORTER}. {_INTERVALS}. LLC estimates with a warning are left out"
+    panels = ["Sorting and counting", "Local learning coefficient"]
+    figure, (left, right) = new_panels(
+        "When counting appears", panels, "Training steps", ["Share", "LLC"], subtitle=subtitle, columns=2
+    )
+    scores = {"sequence_accuracy": "Whole answers right", "count": "Interchanges, count", "rank": "Interchanges, rank"}
+    for index, (score, name) in enumerate(scores.items()):
+        add_means(figure, stages, "step", score, name, colour=theme.colour(index), **left)
+    add_null(figure, stages, "step", "count_null", scores["count"], colour=theme.colour(1), **left)
+    add_means(figure, stages[stages.reliable], "step", "llc", "LLC", colour=theme.colour(3), **right)
+    grid_axis(figure, stages.step)
+    return figure
