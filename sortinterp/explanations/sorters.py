@@ -160,9 +160,11 @@ def _tested(
         fits = accuracy >= bar and holds in (None, "variable")
         return Test(algorithm.name, runs.place.layer, runs.place.site.name, dims, accuracy, holds, r_squared, fits)
 
-    tests = []
+    tests, most = [], min(algorithm.dims, architecture.d_model)
+    if algorithm.fixes_answer and most == architecture.d_model:  # the whole stream holds the items too, so cannot fit
+        most = max(1, most // 2)
     for stage in stages:
-        tests.append(tried(experiment.runs(place(*stage)), min(algorithm.dims, architecture.d_model)))
+        tests.append(tried(experiment.runs(place(*stage)), most))
         tick(1)
     eligible = [test for test in tests if test.holds in (None, "variable")]
     if not eligible:

@@ -187,7 +187,7 @@ class AgentRuns(RunKind):
 _SORTER_SHAPE: Settings = {"length": 10, "vocab": 10, "n_layers": 3, "n_heads": 1, "d_model": 50}
 _SORTER_SHAPE |= {"d_head": None, "d_mlp": None, "attn_only": False, "normalization_type": None}
 _SORTER_TRAINING: Settings = {"l1": 0.0, "learning_rate": 1e-3, "weight_decay": 0.01, "batch_size": 256}
-_SORTER_TRAINING |= {"max_grad_norm": 10.0, "unique": False, "one_hot_positions": False}
+_SORTER_TRAINING |= {"max_grad_norm": 10.0, "unique": False, "one_hot_positions": False, "anneal_lr": False}
 _SORTER_TASK: Settings = {"target": "sort", "min_length": None, "autoregressive": False, "bos": None}
 _SORTER_TASK |= {"separator": None, "first_token": 0, "values": None, "target_tokens": None}
 
@@ -212,7 +212,7 @@ class SorterRuns(RunKind):
     name = "sorter"
     defaults = _SORTER_SHAPE | {"steps": 300, "seed": 0} | _SORTER_TRAINING | _SORTER_TASK
     task_type = SequenceTask
-    later = ("normalization_type", *_SORTER_TASK)
+    later = ("normalization_type", "anneal_lr", *_SORTER_TASK)
     depths: ClassVar[Mapping[str, int]] = {"values": 1}
     after_vocab = ("bos", "separator")
     times_d_model: ClassVar[Mapping[str, int]] = {"d_head": 1, "d_mlp": 2}

@@ -121,6 +121,11 @@ def test_the_whole_search_names_larger_models_rightly(name):
     assert set(found.tests.name[found.tests.fits]) == {expected} - {None}
 
 
+def test_counts_are_never_sought_in_the_whole_stream_which_holds_the_items_too():
+    found = si.explain(si.train_sorter(si.sorter_config(3, 6, n_layers=1, d_model=4, attn_only=True), steps=0))
+    assert set(found.tests.query("name == 'count'").dims) == {2}
+
+
 def test_a_model_that_is_not_meant_to_sort_is_refused():
     task = si.SequenceTask("reverse", 3, 3)
     with pytest.raises(ValueError, match="target is 'reverse'"):

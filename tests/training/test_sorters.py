@@ -20,10 +20,11 @@ def train(steps, start=TINY, **settings):
     return si.train_sorter(start, steps, **{"batch_size": 16} | settings)
 
 
-def plain_training(start, steps, l1, max_grad_norm):
+def plain_training(start, steps, l1, max_grad_norm, anneal_lr):
     """The same training, written out with autograd through HookedTransformer and torch's own optimiser."""
     model = start.model
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0 if anneal_lr else 1, steps)
     for step in range(steps):
         tokens, sizes = torch.tensor(start.task.training_batch(step_generator(0, step), 16)), []
         hook = (
@@ -36,17 +37,20 @@ def plain_training(start, steps, l1, max_grad_norm):
         (loss + l1 * sum(sizes)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or torch.inf)
         optimiser.step()
+        schedule.step()
     return start.network.weights()
 
 
 @pytest.mark.parametrize(
-    ("l1", "max_grad_norm", "norm"), [(0, None, None), (1e-3, None, None), (1e-3, 0.1, None), (1e-3, 10, "LN")]
+    ("l1", "max_grad_norm", "norm", "anneal_lr"),
+    [(0, None, None, False), (1e-3, None, None, True), (1e-3, 0.1, None, False), (1e-3, 10, "LN", False)],
 )
-def test_training_equals_adamw_through_hooked_transformer(l1, max_grad_norm, norm):
+def test_training_equals_adamw_through_hooked_transformer(l1, max_grad_norm, norm, anneal_lr):
     architecture = dataclasses.replace(TINY, normalization_type=norm)
-    sorter = train(8, architecture, l1=l1, max_grad_norm=max_grad_norm, snapshots=[0])
+    sorter = train(8, architecture, l1=l1, max_grad_norm=max_grad_norm, anneal_lr=anneal_lr, snapshots=[0])
+    assert ("anneal_lr" in sorter.training.settings) == anneal_lr  # release 0.1.0 does not know it
     ours = sorter.network.weights()
-    for name, expected in plain_training(sorter.snapshots[0], 8, l1, max_grad_norm).items():
+    for name, expected in plain_training(sorter.snapshots[0], 8, l1, max_grad_norm, anneal_lr).items():
         if not name.endswith("b_K"):  # its true gradient is zero, and Adam magnifies the rounding
             np.testing.assert_allclose(ours[name], expected, atol=2e-6, err_msg=name)
 

@@ -55,19 +55,20 @@ SHORT, LONG = 8, 16
 STEPS_BEFORE_GROWING = 1_000_000
 BUDGETS = (2_000_000, LONG_SEQUENCE_STEPS[LONG])
 
-SORTER: dict[str, Any] = {"length": 5, "n_layers": 2, "learning_rate": 3e-3, "batch_size": 128}
-_TEN: dict[str, Any] = {"vocab": 10, "d_model": 32, "steps": 600}
-_HUNDRED: dict[str, Any] = {"vocab": 100, "d_model": 64, "d_head": 32, "d_mlp": 64, "steps": 1500}
+SORTER: dict[str, Any] = {"length": 5, "n_layers": 2, "learning_rate": 3e-3, "anneal_lr": True, "batch_size": 128}
+_TEN: dict[str, Any] = {"vocab": 10, "d_model": 32, "steps": 400}
+# With one head, pilots got only about 80% of whole answers right. Nine inputs in ten have no repeats here.
+_HUNDRED: dict[str, Any] = {"vocab": 100, "n_heads": 2, "d_model": 48, "d_head": 24, "d_mlp": 48, "steps": 1500}
+_HUNDRED |= {"learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 1.0}
 BASE_SORTER = "10 values"
 SORTERS: dict[str, dict[str, Any]] = {
     BASE_SORTER: _TEN,
     "10 values, no repeats": _TEN | {"unique": True},
     "100 values": _HUNDRED,
-    "100 values, no repeats": _HUNDRED | {"unique": True},
     "10 values, autoregressive": _TEN | {"autoregressive": True, "separator": True},
     "10 values, also reversing": _TEN | {"target": {"sort": "sort", "reverse": "reverse"}},
 }
-SORTER_SNAPSHOTS = (25, 50, 100, 200)
+SORTER_SNAPSHOTS = (25, 50, 100)
 SORTS_WELL = 0.95  # the share of whole answers that a sorter must get right before its algorithm is asked for
 LLC: dict[str, Any] = {"localization": 1e3, "step_size": 3e-5, "burn_in": 100, "draws": 100}
 

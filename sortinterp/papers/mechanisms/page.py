@@ -27,8 +27,8 @@ _TERMS = (
     "sorted; accurate means 99% or more. Order in attention is the share of pairs of items that the last row of "
     "attention ranks by size. A one-layer agent is exactly a table of votes, which each item casts from its position "
     "for each swap. Order in the votes is the same share for that table's leading component, so it also sees an "
-    f"order that is held in the values. Wide means a d_model above {WIDE_ABOVE}. A null is what a score is without the effect "
-    "that it measures."
+    f"order that is held in the values. Wide means a d_model above {WIDE_ABOVE}. A null is what a score is without "
+    "the effect that it measures."
 )
 
 
@@ -80,8 +80,8 @@ def _choices(report: Page, done: Reproduction) -> None:
     widths, steps = (" and ".join(map(compact, PERFECT_CELL[name])) for name in ("d_model", "steps"))
     report.section("What the width paper leaves unsaid").paragraph(
         "The paper finds 37.4% of wide agents perfect at length 8, and that order levels off near width 30. It does "
-        "not give its initial weights, norm, critic, schedule or episode limit. Here each is changed alone. At length 8, "
-        f"widths {widths} and runs of {steps} steps are pooled. Order is that of accurate agents of length "
+        "not give its initial weights, norm, critic, schedule or episode limit. Here each is changed alone. At length "
+        f"8, widths {widths} and runs of {steps} steps are pooled. Order is that of accurate agents of length "
         f"{PLATEAU_CELL['length']} after {compact(PLATEAU_CELL['steps'])} steps. Choices may interact, so the paper's "
         "own may lie outside this range."
     )
@@ -128,9 +128,9 @@ def _sorters(report: Page, done: Reproduction) -> None:
         "interchanges before the last stage; for counting, the counts must also explain the subspace better than the "
         "items or the answer do. The search can miss a subspace, so a failure is weaker evidence than a fit."
     ).paragraph(
-        f"These sorters have {design.SORTER['n_layers']} layers and one head, and sort {design.SORTER['length']} "
-        f"items: they are smaller than the paper's. Those with under {design.SORTS_WELL:.0%} of answers right are not "
-        "tested."
+        f"These sorters have {design.SORTER['n_layers']} layers and sort {design.SORTER['length']} items, so they are "
+        "smaller than the paper's. They have one head, or two for 100 values, where nine inputs in ten have no repeats. "
+        f"Those with under {design.SORTS_WELL:.0%} of answers right are not tested."
     )
     add_answers(report, done, "sorters")
     report.table(

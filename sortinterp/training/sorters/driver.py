@@ -57,6 +57,7 @@ def train_sorter(
             clips the rare huge gradient; None does not. `unique=True` draws inputs without repeats.
             `one_hot_positions=True` fixes the position embedding. `values` are the numbers or strings to sort, in
             place of 0, 1, 2 and so on. `measure_every` sets the steps between rows of the history.
+            `anneal_lr=True` lowers the learning rate in a straight line, to zero at `steps`.
 
     Raises:
         TrainingDiverged: If the weights stop being finite.
@@ -161,7 +162,7 @@ def train_from(
         if step in wanted:
             kept[step] = Network(architecture, trainer.weights())
         if step < steps:
-            trainer.update(step, step_generator(record.seed, step))
+            trainer.update(step, step_generator(record.seed, step), 1 - step / steps * settings.anneal_lr)
             if on_steps is not None:
                 on_steps(1)
 

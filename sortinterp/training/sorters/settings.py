@@ -33,12 +33,13 @@ class SorterSettings:
     one_hot_positions: bool = False
     values: tuple[Any, ...] | None = None
     measure_every: int | None = None
+    anneal_lr: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"batch_size": checks.whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)}
         for name in ("l1", "learning_rate", "weight_decay"):
             checked[name] = checks.real(name, getattr(self, name), 0)
-        for name in ("unique", "one_hot_positions"):
+        for name in ("unique", "one_hot_positions", "anneal_lr"):
             checked[name] = checks.flag(name, getattr(self, name))
         if self.measure_every is not None:
             checked["measure_every"] = checks.whole("measure_every", self.measure_every, 1)
@@ -54,7 +55,9 @@ class SorterSettings:
         return [field.name for field in dataclasses.fields(cls)]
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"values": self.values and list(self.values)}
+        """Without `anneal_lr` unless it is set, so that release 0.1.0 can train on from the file."""
+        fields = dataclasses.asdict(self) | {"values": self.values and list(self.values)}
+        return {name: value for name, value in fields.items() if value or name != "anneal_lr"}
 
     def task(self, architecture: Architecture, given: SequenceTask | None = None) -> SequenceTask:
         """The task `given`, or else the plain sort for a model of this shape. Refuses a shape that cannot serve."""

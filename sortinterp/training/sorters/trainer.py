@@ -76,7 +76,7 @@ class Trainer:
         return self._forward(self._layout.split(self._flat[None]) | fixed, torch.from_numpy(tokens).to(self.device))
 
     @torch.inference_mode(False)
-    def update(self, step: int, generator: np.random.Generator) -> None:
+    def update(self, step: int, generator: np.random.Generator, rate_factor: float = 1.0) -> None:
         """Take the optimiser step that follows `step` earlier ones, on a batch from `generator`."""
         settings = self.settings
         tokens, answers = self.task.examples(generator, settings.batch_size, training=True)
@@ -92,7 +92,7 @@ class Trainer:
             adamw(
                 [self._flat], [gradient], self._moments[:1], self._moments[1:], [], [torch.tensor(float(step))],
                 foreach=False, amsgrad=False, beta1=0.9, beta2=0.999, eps=1e-8, maximize=False,
-                lr=settings.learning_rate, weight_decay=settings.weight_decay,
+                lr=settings.learning_rate * rate_factor, weight_decay=settings.weight_decay,
             )  # fmt: skip
 
     def measure(self) -> dict[str, float]:
