@@ -129,8 +129,8 @@ def _sorters(report: Page, done: Reproduction) -> None:
         "items or the answer do. The search can miss a subspace, so a failure is weaker evidence than a fit."
     ).paragraph(
         f"These sorters have {design.SORTER['n_layers']} layers and sort {design.SORTER['length']} items, so they are "
-        "smaller than the paper's. They have one head, or two for 100 values, where nine inputs in ten have no repeats. "
-        f"Those with under {design.SORTS_WELL:.0%} of answers right are not tested."
+        "smaller than the paper's. They have one head, or two for 100 values, where nine inputs in ten have no "
+        f"repeats. Those with under {design.SORTS_WELL:.0%} of answers right are not tested."
     )
     add_answers(report, done, "sorters")
     report.table(
