@@ -19,7 +19,7 @@ WIDTH = 32
 # The width study's long runs. At a constant learning rate, its short runs are snapshots of such runs.
 LENGTHS = tuple(SHORT_STEPS)
 SNAPSHOTS = (50_000, 100_000, 200_000, 500_000, 1_000_000, 2_000_000, 5_000_000)
-_QUICK_WIDTHS = (4, 8, 16, 32)
+QUICK_WIDTHS = (4, 8, 16, 32)
 
 # Reward, by the recipe for long sequences, against imitation.
 TAUGHT_STEPS = {6: 1_000_000, 8: LONG_SEQUENCE_STEPS[8], 12: LONG_SEQUENCE_STEPS[12]}
@@ -80,7 +80,7 @@ def seeds(quick: bool) -> range:
 def sweeps(quick: bool) -> dict[str, Sweep]:
     """A folder for each cell, named by its topic. The quick grid is a part of the full one."""
     seed, recipe = seeds(quick), {"d_model": WIDTH, **LONG_SEQUENCES}
-    lengths, widths = (LENGTHS[:1], _QUICK_WIDTHS) if quick else (LENGTHS, WIDTHS)
+    lengths, widths = (LENGTHS[:1], QUICK_WIDTHS) if quick else (LENGTHS, WIDTHS)
     fresh = [CHOICE_SEEDS_FROM + each for each in seed]
     agents = {
         "width": [{"length": lengths, "d_model": widths, "steps": LONG_STEPS, "snapshots": SNAPSHOTS}],
