@@ -37,7 +37,7 @@ CHOICES: dict[str, dict[str, Any]] = {
     "episodes of at most 100 steps": {"max_episode_steps": 100},
 }
 CHOICE_SEEDS_FROM = 20
-PERFECT_CELL: dict[str, Any] = {"length": 8, "d_model": (32, 64), "steps": (SHORT_STEPS[8], LONG_STEPS)}
+PERFECT_CELL: dict[str, Any] = {"length": 8, "d_model": (24, 48), "steps": (SHORT_STEPS[8], LONG_STEPS)}
 PLATEAU_CELL: dict[str, Any] = {"length": 6, "d_model": (32, 128), "steps": SHORT_STEPS[6]}
 
 PLAIN = "the paper's task"
