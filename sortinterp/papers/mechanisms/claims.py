@@ -10,7 +10,7 @@ from sortinterp.papers.cells import accurate, by_seed, where
 from sortinterp.papers.mechanisms import design
 from sortinterp.papers.mechanisms.design import OURS, PERFECT_CELL, PLAIN, PLATEAU_CELL, learnt, with_choice
 from sortinterp.papers.study import Tables
-from sortinterp.papers.width.design import LONG_STEPS, WIDE_ABOVE, WIDTHS
+from sortinterp.papers.width.design import WIDE_ABOVE, WIDTHS
 from sortinterp.studies.answers import HIGHER, LOWER, SAME, Finding, answers_table, compare
 from sortinterp.studies.claims import Claim
 from sortinterp.views.runs.sweeps import compact
@@ -55,7 +55,7 @@ def _most(measure: str, models: pd.DataFrame, column: str) -> Finding:
 
 def _whole_grids(agents: pd.DataFrame) -> dict[int, pd.DataFrame]:
     """The agents of each length; none where a width is missing, since findings are means over widths."""
-    cells = {length: where(agents, length=length) for length in design.LENGTHS}
+    cells = {length: where(agents, length=length) for length in design.STEPS}
     return {length: cell if set(WIDTHS) <= set(cell.d_model) else cell[:0] for length, cell in cells.items()}
 
 
@@ -67,7 +67,7 @@ def _by_width(measure: str, agents: pd.DataFrame, column: str, needed: str | Non
 def _width(training: pd.DataFrame) -> Questions:
     moves, builds, narrow, first = [], [], [], []
     for length, stages in _whole_grids(training).items():
-        final = where(stages, step=LONG_STEPS)
+        final = design.at_the_end(stages)
         good, names = accurate(final), {column: f"{name}, length {length}" for column, name in ORDERS.items()}
         moves += [
             _by_width(names["order"], good, "order", HIGHER),

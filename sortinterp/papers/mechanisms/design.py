@@ -16,9 +16,12 @@ HEADLINE = ()
 SEEDS = range(10)  # pilots used seeds from 100 on
 WIDTH = 32
 
-# The width study's long runs. At a constant learning rate, its short runs are snapshots of such runs.
-LENGTHS = tuple(SHORT_STEPS)
-SNAPSHOTS = (50_000, 100_000, 200_000, 500_000, 1_000_000, 2_000_000, 5_000_000)
+# The width study's widths and lengths, each length at the first of its two budgets that makes many agents accurate.
+STEPS = {6: SHORT_STEPS[6], 8: LONG_STEPS}
+SNAPSHOTS = {
+    6: (20_000, 50_000, 100_000, 200_000, 500_000),
+    8: (50_000, 100_000, 200_000, 500_000, 1_000_000, 2_000_000, 5_000_000),
+}
 QUICK_WIDTHS = (4, 8, 16, 32)
 
 # Reward, by the recipe for long sequences, against imitation.
@@ -80,10 +83,10 @@ def seeds(quick: bool) -> range:
 def sweeps(quick: bool) -> dict[str, Sweep]:
     """A folder for each cell, named by its topic. The quick grid is a part of the full one."""
     seed, recipe = seeds(quick), {"d_model": WIDTH, **LONG_SEQUENCES}
-    lengths, widths = (LENGTHS[:1], QUICK_WIDTHS) if quick else (LENGTHS, WIDTHS)
+    lengths, widths = ([min(STEPS)], QUICK_WIDTHS) if quick else (STEPS, WIDTHS)
     fresh = [CHOICE_SEEDS_FROM + each for each in seed]
     agents = {
-        "width": [{"length": lengths, "d_model": widths, "steps": LONG_STEPS, "snapshots": SNAPSHOTS}],
+        "width": [{"length": n, "d_model": widths, "steps": STEPS[n], "snapshots": SNAPSHOTS[n]} for n in lengths],
         "recipe": [
             recipe | {"length": n, "steps": TAUGHT_STEPS[n]} for n in ([*TAUGHT_STEPS][:1] if quick else TAUGHT_STEPS)
         ],
@@ -106,6 +109,10 @@ def sweeps(quick: bool) -> dict[str, Sweep]:
 def folder(topic: str, cell: str) -> str:
     """Such as `task-any-swaps`."""
     return "-".join([topic, *cell.replace(",", "").replace("'", "").split()])
+
+
+def at_the_end(stages: pd.DataFrame) -> pd.DataFrame:
+    return stages[stages.step == stages.length.map(STEPS)]
 
 
 def learnt(agents: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from sortinterp.papers.mechanisms import design
 from sortinterp.papers.mechanisms.claims import ORDERS
 from sortinterp.papers.mechanisms.design import PERFECT_CELL, PLATEAU_CELL, with_choice
 from sortinterp.papers.study import Tables
-from sortinterp.papers.width.design import LONG_STEPS, WIDE_ABOVE
+from sortinterp.papers.width.design import WIDE_ABOVE
 from sortinterp.probes.tables import share_text
 from sortinterp.studies import statistics
 from sortinterp.studies.statistics import Estimate
@@ -37,8 +37,10 @@ def _curves(
 
 
 def orders_by_width(tables: Tables) -> Figure:
-    agents = accurate(where(tables["training"], step=LONG_STEPS))
-    panels = {f"Length {length}": cell for length, cell in agents.groupby("length")}
+    agents = accurate(design.at_the_end(tables["training"]))
+    panels = {
+        f"Length {length}, {compact(design.STEPS[length])} steps": cell for length, cell in agents.groupby("length")
+    }
     title = "Order in attention and in the votes"
     return _curves(
         title, f"Accurate agents. {_INTERVALS}, untrained agents", panels, "d_model", "Width (d_model)", ORDERS
@@ -47,7 +49,7 @@ def orders_by_width(tables: Tables) -> Figure:
 
 def orders_over_training(tables: Tables) -> Figure:
     stages = tables["training"]
-    stages = stages[stages.path.isin(accurate(where(stages, step=LONG_STEPS)).path)]
+    stages = stages[stages.path.isin(accurate(design.at_the_end(stages)).path)]
     stages = stages.assign(size=(stages.d_model > WIDE_ABOVE).map({False: "narrow", True: "wide"}))
     columns = [f"{score}{suffix}" for score in (*ORDERS, "accuracy") for suffix in ("", "_null")]
     panels = {

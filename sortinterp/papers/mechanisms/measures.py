@@ -48,7 +48,9 @@ def snapshots(agent: Agent) -> list[Row]:
     stages = agent.snapshots | {agent.training.steps: agent}
     return [
         {"step": step} | _scores(each)
-        for step, each in zip((*design.SNAPSHOTS, design.LONG_STEPS), stages.values(), strict=True)
+        for step, each in zip(
+            (*design.SNAPSHOTS[agent.length], design.STEPS[agent.length]), stages.values(), strict=True
+        )
     ]
 
 

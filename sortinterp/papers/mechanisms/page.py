@@ -8,7 +8,7 @@ from sortinterp.papers.mechanisms.design import PERFECT_CELL, PLATEAU_CELL, WIDT
 from sortinterp.papers.mechanisms.measures import SAMPLES
 from sortinterp.papers.page import add_all_answers, add_answers, add_provenance, in_sentences, opening
 from sortinterp.papers.study import Reproduction
-from sortinterp.papers.width.design import LONG_STEPS, WIDE_ABOVE
+from sortinterp.papers.width.design import WIDE_ABOVE
 from sortinterp.views.core.pages import Page
 from sortinterp.views.runs.sweeps import compact
 
@@ -42,7 +42,7 @@ def page(done: Reproduction) -> Page:
         f"{len(done.results)} agents and {len(done.tables['sorters'])} sorters."
     )
     answer = [in_sentences(done, _STATEMENTS), what, _TERMS]
-    caption = f"Agents trained with the width paper's settings for {compact(LONG_STEPS)} steps."
+    caption = "Agents trained with the width paper's settings."
     report = opening(done, "What do sorting transformers learn?", answer, figures.orders_by_width(done.tables), caption)
     add_all_answers(report, done)
     for section in (_width, _algorithms, _choices, _tasks, _growth, _sorters):
