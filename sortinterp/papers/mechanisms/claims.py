@@ -210,6 +210,12 @@ def _sorters(sorters: pd.DataFrame) -> Questions:
         "Do the other kinds of sorter count too?": [
             _most(f"Sorters that count, {name}", cell, "counts") for name, cell in cells.items() if cell is not base
         ],
+        "Does an autoregressive sorter output the least item above its last output?": [
+            _most("Changes of one output after which it does", cells[design.AUTOREGRESSIVE], "next"),
+            _above_null(
+                "Changes of one output after which it does", cells[design.AUTOREGRESSIVE], "next", "untrained sorters"
+            ),
+        ],
         "Do trained sorters rank, as the compiled one does?": [
             _most(f"Sorters that rank, {name}", cell, "ranks") for name, cell in cells.items()
         ],

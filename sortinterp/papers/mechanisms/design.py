@@ -40,7 +40,7 @@ CHOICES: dict[str, dict[str, Any]] = {
     "episodes of at most 100 steps": {"max_episode_steps": 100},
 }
 CHOICE_SEEDS_FROM = 20
-PERFECT_CELL: dict[str, Any] = {"length": 8, "d_model": (24, 48), "steps": (SHORT_STEPS[8], LONG_STEPS)}
+PERFECT_CELL: dict[str, Any] = {"length": 8, "d_model": (24, 48), "steps": 5_000_000}  # the paper pools 2M and 10M
 PLATEAU_CELL: dict[str, Any] = {"length": 6, "d_model": (32, 128), "steps": SHORT_STEPS[6]}
 
 PLAIN = "the paper's task"
@@ -63,12 +63,12 @@ _TEN: dict[str, Any] = {"vocab": 10, "d_model": 32, "steps": 400}
 # With one head, pilots got only about 80% of whole answers right. Nine inputs in ten have no repeats here.
 _HUNDRED: dict[str, Any] = {"vocab": 100, "n_heads": 2, "d_model": 48, "d_head": 24, "d_mlp": 48, "steps": 1500}
 _HUNDRED |= {"learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 1.0}
-BASE_SORTER = "10 values"
+BASE_SORTER, AUTOREGRESSIVE = "10 values", "10 values, autoregressive"
 SORTERS: dict[str, dict[str, Any]] = {
     BASE_SORTER: _TEN,
     "10 values, no repeats": _TEN | {"unique": True},
     "100 values": _HUNDRED,
-    "10 values, autoregressive": _TEN | {"autoregressive": True, "separator": True},
+    AUTOREGRESSIVE: _TEN | {"autoregressive": True, "separator": True},
     "10 values, also reversing": _TEN | {"target": {"sort": "sort", "reverse": "reverse"}},
 }
 SORTER_SNAPSHOTS = (25, 50, 100)

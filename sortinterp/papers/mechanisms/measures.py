@@ -11,6 +11,7 @@ import torch
 
 from sortinterp import rasp
 from sortinterp.explanations.explain import explain
+from sortinterp.explanations.hypotheses import test_hypothesis
 from sortinterp.models.agent import Agent
 from sortinterp.models.configs import agent_config
 from sortinterp.models.loading import open_model
@@ -120,6 +121,26 @@ def algorithm(model: Any) -> Row:
     return row | {"sequence_accuracy": rows.agreement_null.iloc[0]} | dict(place)
 
 
+def next_output(sorter: Sorter) -> Row:
+    """How often an autoregressive sorter that is shown another second output gives the least item above that next.
+
+    `explain` exchanges every output at once, so its misses compound. These inputs have no repeats.
+    """
+
+    def output(items: list[int], last: int) -> list[int] | None:
+        answer, above = sorted(items), [item for item in items if item > last]
+        return [*answer[:2], min(above), *answer[3:]] if above else None
+
+    length, vocab = sorter.task.length, sorter.task.vocab
+    inputs = np.random.default_rng(0).random((SAMPLES, vocab)).argsort(axis=1)[:, :length]
+    place: dict[str, Any] = {
+        "site": "resid_pre",
+        "positions": length + 2,
+    }  # after the items, the separator and an output
+    test = test_hypothesis(sorter, variable=lambda items: sorted(items)[1], output=output, inputs=inputs, **place)
+    return {"next": test.accuracy, "next_null": test.accuracy_null}
+
+
 def _stage(sorter: Sorter, step: int) -> Row:
     is_final = step == sorter.training.steps
     stage = sorter if is_final else sorter.snapshots[step]
@@ -171,6 +192,13 @@ def _growth(work: Workspace) -> pd.DataFrame:
     return work.jobs("growth", jobs).drop(columns="job")
 
 
+def _sorters(work: Workspace) -> pd.DataFrame:
+    runs = _of_topic(work, "sorter", design.SORTERS)[["cell", "vocab", "d_model", "steps", "seed", "path"]]
+    following = work.with_measured(where(runs, cell=design.AUTOREGRESSIVE), next_output, threads=1)
+    following = following.set_index("path").reindex(columns=["next", "next_null"])
+    return work.with_measured(runs, algorithm, threads=1).join(following, on="path")
+
+
 def _controls(work: Workspace) -> pd.DataFrame:
     """The same test on models whose algorithm is known, with the base sorter's length and values."""
     base = design.SORTER | design.SORTERS[design.BASE_SORTER]
@@ -195,8 +223,7 @@ def _development(work: Workspace, sorters: pd.DataFrame) -> pd.DataFrame:
 
 
 def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
-    results, sorters = _results(work), _of_topic(work, "sorter", design.SORTERS)
-    sorters = sorters[["cell", "vocab", "d_model", "steps", "seed", "path"]]
+    results, sorters = _results(work), _sorters(work)
     masked = where(results, sweep="task", cell=design.PLAIN)[[*_AGENT, "accuracy"]]
     measured = {
         "results": results,
@@ -204,7 +231,7 @@ def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
         "algorithms": _algorithms(work, results),
         "mask": work.with_measured(masked, without_mask, threads=1),
         "growth": _growth(work),
-        "sorters": (sorters := work.with_measured(sorters, algorithm, threads=1)),
+        "sorters": sorters,
         "controls": _controls(work),
         "development": _development(work, sorters),
     }
@@ -220,7 +247,7 @@ _SHIPPED_AGENTS = {
 _SHIPPED_SORTERS = {
     design.BASE_SORTER: "small",
     "100 values": "100-values",
-    "10 values, autoregressive": "autoregressive",
+    design.AUTOREGRESSIVE: "autoregressive",
     "10 values, also reversing": "two-tasks",
 }
 

@@ -77,13 +77,13 @@ def _algorithms(report: Page, done: Reproduction) -> None:
 
 
 def _choices(report: Page, done: Reproduction) -> None:
-    widths, steps = (" and ".join(map(compact, PERFECT_CELL[name])) for name in ("d_model", "steps"))
+    widths = " and ".join(map(str, PERFECT_CELL["d_model"]))
     report.section("What the width paper leaves unsaid").paragraph(
         "The paper finds 37.4% of wide agents perfect at length 8, and that order levels off near width 30. It does "
-        "not give its initial weights, norm, critic, schedule or episode limit. Here each is changed alone. At length "
-        f"8, widths {widths} and runs of {steps} steps are pooled. Order is that of accurate agents of length "
-        f"{PLATEAU_CELL['length']} after {compact(PLATEAU_CELL['steps'])} steps. Choices may interact, so the paper's "
-        "own may lie outside this range."
+        "not give its initial weights, norm, critic, schedule or episode limit. Here each is changed alone. Agents of "
+        f"length 8 have widths {widths} and train for {compact(PERFECT_CELL['steps'])} steps, between the paper's two "
+        f"budgets. Order is that of accurate agents of length {PLATEAU_CELL['length']} after "
+        f"{compact(PLATEAU_CELL['steps'])} steps. Choices may interact, so the paper's own may lie outside this range."
     )
     add_answers(report, done, "choices")
     mask = done.tables["mask"]
