@@ -92,7 +92,7 @@ def growth(seed: int, budgets: tuple[int, ...]) -> list[Row]:
     for steps in budgets:
         agents["grown", steps] = train(grown, steps - STEPS_BEFORE_GROWING)
         agents["afresh", steps] = train(agent_config(LONG, WIDTH), steps)
-    uniform, near = (grown.task.sample(np.random.default_rng(0), SAMPLES, share) for share in (0, 1))
+    uniform, near = (grown.task.sample(np.random.default_rng(0), SAMPLES, share) for share in (0.0, 1.0))
     return [
         {"method": method, "steps": steps, "seed": seed, **_scores(agent, uniform)}
         | {"near_accuracy": evaluate(agent, near).accuracy, "near_accuracy_null": grown.task.correct(near).mean()}
