@@ -11,7 +11,6 @@ import torch
 
 from sortinterp import rasp
 from sortinterp.explanations.explain import explain
-from sortinterp.explanations.hypotheses import test_hypothesis
 from sortinterp.models.agent import Agent
 from sortinterp.models.configs import agent_config
 from sortinterp.models.loading import open_model
@@ -127,18 +126,19 @@ def next_output(sorter: Sorter) -> Row:
     `explain` exchanges every output at once, so its misses compound. These inputs have no repeats.
     """
 
-    def output(items: list[int], last: int) -> list[int] | None:
-        answer, above = sorted(items), [item for item in items if item > last]
-        return [*answer[:2], min(above), *answer[3:]] if above else None
-
-    length, vocab = sorter.task.length, sorter.task.vocab
-    inputs = np.random.default_rng(0).random((SAMPLES, vocab)).argsort(axis=1)[:, :length]
-    place: dict[str, Any] = {
-        "site": "resid_pre",
-        "positions": length + 2,
-    }  # after the items, the separator and an output
-    test = test_hypothesis(sorter, variable=lambda items: sorted(items)[1], output=output, inputs=inputs, **place)
-    return {"next": test.accuracy, "next_null": test.accuracy_null}
+    task, generator = sorter.task, np.random.default_rng(0)
+    inputs = generator.random((SAMPLES, task.vocab)).argsort(axis=1)[:, : task.length]
+    tokens = task.tokens(inputs)[:, : task.length + 3]  # the items, the separator and two outputs
+    tokens[:, -1] = generator.integers(task.vocab, size=SAMPLES)
+    expected = np.where(inputs > tokens[:, -1:], inputs, task.vocab).min(axis=1)
+    is_scored = (expected < task.vocab) & (expected != np.sort(inputs)[:, 2])
+    untrained = train_sorter(sorter.model.cfg, 0, task=task, seed=sorter.training.seed, progress=False)
+    with torch.no_grad():
+        outputs = (each.model(torch.as_tensor(tokens))[:, -1].argmax(dim=1).numpy() for each in (sorter, untrained))
+        return {
+            name: (each == expected)[is_scored].mean()
+            for name, each in zip(("next", "next_null"), outputs, strict=True)
+        }
 
 
 def _stage(sorter: Sorter, step: int) -> Row:
