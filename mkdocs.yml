@@ -97,6 +97,7 @@ nav:
           - statistics.md
           - gpu.md
   - Results:
+      - mechanisms-study.md
       - results.md
       - width-study.md
       - compiled-study.md

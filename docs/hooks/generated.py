@@ -15,10 +15,13 @@ from mkdocs.utils import get_relative_url
 
 import sortinterp as si
 from sortinterp.papers.compiled import figures as sorter_study_figures
+from sortinterp.papers.mechanisms import figures as mechanisms_figures
+from sortinterp.papers.study import read_study
 from sortinterp.papers.width import figures as width_figures
 from sortinterp.studies.answers import readable as readable_findings
 from sortinterp.studies.claims import readable
 from sortinterp.views.core.view import SCRIPT_URL_VARIABLE, write_scripts
+from sortinterp.workflows.catalogue import data_folder
 
 SCRIPTS = "assets/views"
 MARKER = re.compile(r"^<!-- generated: (.+) -->$", re.MULTILINE)
@@ -86,6 +89,12 @@ def width_figure(name: str) -> str:
     return embedded(getattr(width_figures, name)(si.results("width")))
 
 
+def mechanisms(name: str) -> str:
+    """A figure or a summary table of the mechanisms study."""
+    made = getattr(mechanisms_figures, name)(read_study(data_folder() / "mechanisms").tables)
+    return markdown_table(made.fillna("\N{EN DASH}")) if isinstance(made, pd.DataFrame) else embedded(made)
+
+
 def sorter_history(*columns: str) -> str:
     panels = {column: column.replace("_", " ").capitalize() for column in columns}
     history = si.results("compiled", table="history")
@@ -108,5 +117,5 @@ def reference(package_name: str, *folders: str) -> str:
 
 GENERATORS: dict[str, Callable[..., str]] = {
     function.__name__: function
-    for function in (explorer, pretrained, claims, answers, width_figure, sorter_history, reference)
+    for function in (explorer, pretrained, claims, answers, width_figure, mechanisms, sorter_history, reference)
 }
