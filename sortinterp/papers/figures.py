@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -53,6 +54,6 @@ def dots(title: str, groups: Mapping[str, pd.DataFrame], scores: Mapping[str, st
             if f"{score}_null" in group:
                 style |= {"mode": "lines", "line": {"color": theme.GREY, "width": 2}, "hovertemplate": "null %{y:.3f}"}
                 figure.add_scatter(x=[index - 0.35, index + 0.35], y=[group[f"{score}_null"].mean()] * 2, **style)
-    names = [theme.text(name).replace(", ", ",<br>") for name in groups]
+    names = ["<br>".join(theme.texts(textwrap.wrap(name, 9, break_long_words=False))) for name in groups]
     ticks = {"tickvals": list(range(len(groups))), "ticktext": names, "tickangle": 0}
     return figure.update_xaxes(range=[-0.6, len(groups) - 0.4], showgrid=False, **ticks)
