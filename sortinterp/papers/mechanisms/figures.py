@@ -193,7 +193,7 @@ def _verdicts(models: pd.DataFrame) -> dict[str, str | None]:
         "Count": f"{models.counts.sum():.0f}",
         "Rank": f"{models.ranks.sum():.0f}",
         **{
-            f"Interchanges, {name}": _with_interval(statistics.mean(models[name]))
+            f"Interchanges, {name}": _with_interval(statistics.mean(models[name]), ".1%")
             for name in ("count", "rank", "successor")
             if name in models
         },

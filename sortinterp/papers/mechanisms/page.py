@@ -15,9 +15,9 @@ from sortinterp.views.runs.sweeps import compact
 # The first question of each topic, as a statement.
 _STATEMENTS = {
     "width": "width only moves the order of the items into attention",
-    "algorithms": "most accurate agents can be described by a short program",
+    "algorithms": "a short program describes most agents that learn from the width paper's reward",
     "choices": "the share of perfect agents is the same whatever the width paper's unstated choices",
-    "tasks": "that paper's two observations survive any swaps, noise, hidden items and a second layer",
+    "tasks": "its two observations survive any swaps, noise, hidden items and a second layer",
     "growth": "an agent's mechanism carries over to longer sequences",
     "sorters": "trained sorters of ten values count them",
     "development": "counting appears as soon as a sorter sorts",
@@ -83,7 +83,8 @@ def _choices(report: Page, done: Reproduction) -> None:
         "not give its initial weights, norm, critic, schedule or episode limit. Here each is changed alone. Agents of "
         f"length 8 have widths {widths} and train for {compact(PERFECT_CELL['steps'])} steps, between the paper's two "
         f"budgets. Order is that of accurate agents of length {PLATEAU_CELL['length']} after "
-        f"{compact(PLATEAU_CELL['steps'])} steps. Choices may interact, so the paper's own may lie outside this range."
+        f"{compact(PLATEAU_CELL['steps'])} steps. Choices may interact, so the paper's own may lie outside this range. "
+        "A choice that leaves too few agents accurate has no order to test, and so leaves that question untested."
     )
     add_answers(report, done, "choices")
     mask = done.tables["mask"]
@@ -139,7 +140,8 @@ def _sorters(report: Page, done: Reproduction) -> None:
     )
     report.paragraph(
         "The local learning coefficient, or LLC, estimates how many dimensions of the weights matter near a model's "
-        "own. Before the loss has settled it is too low, so read its early values with care."
+        "own. Before the loss has settled it is too low, so read its early values with care. The stages of "
+        "training are a factor of two or more apart, so a smaller delay would not show."
     )
     add_answers(report, done, "development")
     if len(done.tables["development"]):
