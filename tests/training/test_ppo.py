@@ -24,6 +24,7 @@ def assert_identical(ours, theirs):
     np.testing.assert_equal(ours.to_file().tensors, theirs.to_file().tensors)
 
 
+@pytest.mark.slow
 def test_with_the_defaults_most_seeds_learn_to_sort_perfectly():
     agents = [si.train_agent(agent_architecture(6, 32), seed=seed) for seed in range(15)]
     assert sum(si.evaluate(agent).accuracy == 1 for agent in agents) > 15 / 2

@@ -96,6 +96,7 @@ def test_a_narrow_figure_has_its_panels_in_one_column_in_order():
     assert fitted(pickle.loads(pickle.dumps(figure)), 340).layout["height"] == layout["height"]
 
 
+@pytest.mark.slow
 def test_on_a_phone_figures_fit_and_a_swipe_scrolls(browser, tmp_path):
     report = Page("Crowded").view(crowded_heatmap()).view(crowded_figure())
     with browser.open(report.save(tmp_path / "crowded.html"), **PHONE) as visit:
@@ -110,6 +111,7 @@ def test_on_a_phone_figures_fit_and_a_swipe_scrolls(browser, tmp_path):
         assert visit.layout_faults() == []
 
 
+@pytest.mark.slow
 def test_the_harness_notices_text_that_is_cut_covered_or_faint(browser, tmp_path):
     figure = new_figure("far too long " * 30).add_scatter(x=[0, 1], y=[0, 1])
     figure.update_xaxes(tickvals=[0.5, 0.501], ticktext=["one", "other"], tickangle=0)
@@ -140,6 +142,7 @@ def test_text_on_a_heatmap_has_a_contrast_of_5_to_1_with_every_cell(values):
     assert min((luminance(colour) + 0.05) / 0.05 for _, colour in figure.layout.coloraxis.colorscale) >= 5
 
 
+@pytest.mark.slow
 def test_a_pdf_has_the_size_asked_for(tmp_path):
     chromium_path()
     content = si.views.attention_matrix(AGENT).save(tmp_path / "new" / "matrix.PDF", width=3.25, height=4).read_bytes()

@@ -29,6 +29,7 @@ def hover_text(page, target):
     return page.locator(".hovertext").text_content()
 
 
+@pytest.mark.slow
 def test_twenty_views_share_their_scripts_and_all_are_drawn(browser, tmp_path):
     report = Page("Twenty")
     for sequence in si.permutations(4)[:10]:
@@ -68,6 +69,7 @@ def test_text_stays_text_everywhere_and_hover_shows_it(browser, tmp_path):
 
 
 @pytest.mark.parametrize("served", [False, True])
+@pytest.mark.slow
 def test_notebook_outputs_draw_offline_beside_a_module_loader(browser, tmp_path, monkeypatch, served):
     if served:
         monkeypatch.setenv("SORTINTERP_SCRIPT_URL", "assets/")

@@ -13,6 +13,7 @@ from sortinterp.workflows import report
 from tests.browser import DESKTOP, PHONE, browser  # noqa: F401
 
 
+@pytest.mark.slow
 def test_a_sweeps_report_draws_offline_and_lists_failed_runs(tmp_path, browser):  # noqa: F811
     folder = tmp_path / "<b>runs"
     with pytest.warns(FailedRunsWarning):

@@ -157,6 +157,8 @@ def _choices(results: pd.DataFrame, mask: pd.DataFrame) -> Questions:
 def _tasks(agents: pd.DataFrame) -> Questions:
     cells = {name: learnt(where(agents, cell=name)) for name in design.TASKS}
     plain = cells.pop(PLAIN)
+    if agents.seed.nunique() < len(design.SEEDS):  # too few to show that two tasks are the same
+        plain = plain[:0]
 
     def observed(name: str, needed: str | None) -> Findings:
         yield _above_null(f"Order, {name}", cells[name], "order", UNTRAINED, needed)
