@@ -142,7 +142,6 @@ def test_text_on_a_heatmap_has_a_contrast_of_5_to_1_with_every_cell(values):
     assert min((luminance(colour) + 0.05) / 0.05 for _, colour in figure.layout.coloraxis.colorscale) >= 5
 
 
-@pytest.mark.slow
 def test_a_pdf_has_the_size_asked_for(tmp_path):
     chromium_path()
     content = si.views.attention_matrix(AGENT).save(tmp_path / "new" / "matrix.PDF", width=3.25, height=4).read_bytes()

@@ -38,9 +38,7 @@ def _curves(
 
 def orders_by_width(tables: Tables) -> Figure:
     agents = accurate(design.at_the_end(tables["training"]))
-    panels = {
-        f"Length {length}, {compact(design.STEPS[length])} steps": cell for length, cell in agents.groupby("length")
-    }
+    panels = {f"Length {length}, {compact(cell.step.iloc[0])} steps": cell for length, cell in agents.groupby("length")}
     title = "Order in attention and in the votes"
     return _curves(
         title, f"Accurate agents. {_INTERVALS}, untrained agents", panels, "d_model", "Width (d_model)", ORDERS
@@ -64,7 +62,8 @@ def orders_over_training(tables: Tables) -> Figure:
 
 def _explained(tables: Tables) -> dict[str, pd.DataFrame]:
     """The accurate agents, by teacher, length and width."""
-    agents, groups = accurate(tables["algorithms"]), {}
+    agents = accurate(tables["algorithms"])
+    groups: dict[str, pd.DataFrame] = {}
     for teacher in ("sparse reward", "shaped reward", "imitation"):
         for length, cell in where(agents, teacher=teacher).groupby("length"):
             name, is_wide = f"{teacher}, length {length}", cell.d_model > WIDE_ABOVE
@@ -176,10 +175,10 @@ def sorters_table(tables: Tables) -> pd.DataFrame:
                 }
                 | _verdicts(good)
             )
-    for name, control in tables["controls"].groupby("model"):
+    for model, control in tables["controls"].groupby("model"):
         rows.append(
             {
-                "Sorters": f"control: {name}",
+                "Sorters": f"control: {model}",
                 "Whole answers right": share_text(control.sequence_accuracy.mean()),
                 "Tested": "1 of 1",
             }

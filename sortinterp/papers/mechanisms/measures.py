@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def without_mask(agent: Agent) -> Row:
 
 def growth(seed: int, budgets: tuple[int, ...]) -> list[Row]:
     """A short agent grown to the long length, as it is and trained on, beside agents trained afresh."""
-    train = functools.partial(train_agent, seed=seed, progress=False, **LONG_SEQUENCES)
+    train: Callable[..., Agent] = functools.partial(train_agent, seed=seed, progress=False, **LONG_SEQUENCES)
     grown = grow(train(agent_config(SHORT, WIDTH), STEPS_BEFORE_GROWING), length=LONG)
     agents = {("grown", STEPS_BEFORE_GROWING): grown}
     for steps in budgets:
@@ -108,7 +109,9 @@ def algorithm(model: Any) -> Row:
     found = explain(
         model.for_target("sort") if isinstance(model, Sorter) and len(model.task.targets) > 1 else model, progress=False
     )
-    tests, rows, row = found.tests, found.ladder.set_index("name"), {}
+    assert found.tests is not None
+    tests, rows = found.tests, found.ladder.set_index("name")
+    row: Row = {}
     is_last = (tests.layer == tests.layer.iloc[-1]) & (tests.site == tests.site.iloc[-1])
     tests = tests[~is_last & (tests.holds.isna() | (tests.holds == "variable"))]
     for name, verb in {"count": "counts", "rank": "ranks", "successor": "succeeds"}.items():
@@ -116,7 +119,7 @@ def algorithm(model: Any) -> Row:
             own = tests[tests.name == name]
             row |= {verb: float(rows.fits[name] and own.fits.any()), name: max(own.interchange, default=0.0)}
             row[f"{name}_null"] = rows.interchange_null[name]
-    place = rows.loc["count", ["layer", "site", "dims"]] if row["counts"] else {}
+    place: Any = rows.loc["count", ["layer", "site", "dims"]] if row["counts"] else {}
     return row | {"sequence_accuracy": rows.agreement_null.iloc[0]} | dict(place)
 
 
