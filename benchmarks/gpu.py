@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 # The engine's modules import these, but training uses none of them.
 for library in ("gymnasium", "jaxtyping", "lazy_loader", "pandas", "safetensors", "scipy", "tqdm"):
     if importlib.util.find_spec(library) is None:
-        sys.modules[library] = MagicMock(**{"attach_stub.return_value": (None, None, [])})
+        sys.modules[library] = MagicMock(**{"attach_stub.return_value": (object().__getattribute__, None, [])})
         sys.modules |= {f"{library}.{part}": MagicMock() for part in ("auto", "numpy")}
 
 from sortinterp.models.configs import agent_architecture  # noqa: E402
