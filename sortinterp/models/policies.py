@@ -1,6 +1,7 @@
 """Calling the user's own policy: a function of arrays, a torch module, or a Stable-Baselines3 model."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ def checked_policy(policy: Any, task: AgentTask) -> Policy:
     function = _of_arrays(policy)
 
     def checked(observations: np.ndarray) -> np.ndarray:
-        torch = sys.modules.get("torch")
+        torch = _torch_if_imported()
         with torch.no_grad() if torch else contextlib.nullcontext():
             parts = (observations[rows] for rows in chunks(len(observations), 1, _BATCH))
             scores = [_checked_scores(function(part.astype(np.int64)), part, task) for part in parts]
@@ -43,7 +44,7 @@ def _of_arrays(policy: Any) -> Callable[[np.ndarray], Any]:
         if hasattr(inner, "q_net"):
             return lambda observations: inner.q_net(inner.obs_to_tensor(observations)[0])
         return lambda observations: inner.get_distribution(inner.obs_to_tensor(observations)[0]).distribution.logits
-    if (torch := sys.modules.get("torch")) and isinstance(policy, torch.nn.Module):
+    if (torch := _torch_if_imported()) and isinstance(policy, torch.nn.Module):
         device = next((parameter.device for parameter in policy.parameters()), "cpu")
         return lambda observations: policy(torch.as_tensor(observations, device=device))
     if not callable(policy):
@@ -69,3 +70,8 @@ def _checked_scores(answer: Any, observations: np.ndarray, task: AgentTask) -> F
     if (is_broken := np.isnan(scores).any(axis=1)).any():
         raise ValueError(f"the policy returned NaN for {observations[is_broken.argmax()].tolist()}. Return numbers.")
     return scores
+
+
+def _torch_if_imported() -> Any:
+    """`import_module` waits for any thread that is half way through importing it."""
+    return importlib.import_module("torch") if sys.modules.get("torch") else None

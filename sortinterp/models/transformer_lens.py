@@ -30,8 +30,8 @@ _CHECKED_POSITIONS = 192  # more than any task has
 
 def is_hooked_transformer(candidate: Any) -> bool:
     """Whether `candidate` is a `HookedTransformer`, without importing TransformerLens to find out."""
-    library = sys.modules.get("transformer_lens")
-    return library is not None and isinstance(candidate, library.HookedTransformer)
+    library = sys.modules.get("transformer_lens")  # another thread may be half way through importing it
+    return isinstance(candidate, getattr(library, "HookedTransformer", ()))
 
 
 def make_config(**fields: Any) -> HookedTransformerConfig:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -141,3 +142,9 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_local_table(unbroken, tmp_
     assert models(tmp_path / "a") == models(unbroken[0])
     assert (status, len(models(tmp_path / "b"))) == (0, 2), capsys.readouterr().err
     assert models(tmp_path / "b").items() <= models(unbroken[0]).items()
+
+
+def test_an_agent_is_scored_while_another_thread_still_imports_transformer_lens(monkeypatch):
+    agent = si.reference_agent(3)
+    monkeypatch.setitem(sys.modules, "transformer_lens", types.ModuleType("transformer_lens"))
+    assert si.evaluate(agent).accuracy == 1
