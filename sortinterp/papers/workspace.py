@@ -52,13 +52,14 @@ class Workspace:
         return table.drop(columns=["path", "error"])
 
     def with_measured(
-        self, runs: pd.DataFrame, fn: Callable[[Any], Any], *, threads: int | None = None
+        self, runs: pd.DataFrame, fn: Callable[[Any], Any], *, stage: str | None = None, threads: int | None = None
     ) -> pd.DataFrame:
-        """`runs`, with the columns that `fn` gives for each model. Each model is a job, in a stage named after `fn`."""
+        """`runs`, with the columns that `fn` gives for each model. Each is a job of `stage`, or else of `fn`'s name."""
         if runs.empty:
             return runs
         jobs = {path: lambda path=path: fn(open_model(self.folder / path)) for path in runs.path}
-        return runs.merge(self.jobs(fn.__name__, jobs, threads=threads).rename(columns={"job": "path"}), on="path")
+        rows = self.jobs(stage or fn.__name__, jobs, threads=threads)
+        return runs.merge(rows.rename(columns={"job": "path"}), on="path")
 
     def jobs(self, stage: str, jobs: Mapping[str, Job], *, threads: int | None = None) -> pd.DataFrame:
         """Do the jobs whose results are not yet in the folder, and return all their rows, with their key as `job`.

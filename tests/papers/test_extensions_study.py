@@ -7,28 +7,18 @@ import pytest
 import sortinterp as si
 from sortinterp.models.configs import agent_architecture
 from sortinterp.models.folding import fold
-from sortinterp.papers import study_named
 from sortinterp.papers.extensions import design, measures
 from sortinterp.papers.extensions.claims import answers
 from sortinterp.papers.study import read_study
-from sortinterp.sweeps.sweep import Resources, plan_grids
 from sortinterp.workflows.catalogue import data_folder
 from tests.helpers import random_agent
 from tests.sizes import sized
+from tests.study_helpers import planned
 
 
 @pytest.fixture(scope="module")
 def shipped():
     return read_study(data_folder() / "extensions").tables
-
-
-def planned(quick):
-    sweeps = study_named("extensions").sweeps(quick).items()
-    return {
-        f"{name}/{run.name}.safetensors"
-        for name, each in sweeps
-        for run in plan_grids(each.kind, each.grids, Resources())
-    }
 
 
 def test_agents_side_by_side_add_their_logits():
@@ -72,7 +62,7 @@ def test_the_share_kept_runs_from_the_null_to_the_whole_agent():
 
 
 def test_the_shipped_table_is_the_declared_grid_and_holds_the_quick_one(shipped):
-    assert planned(quick=True) < planned(quick=False) == set(shipped["results"].path)
+    assert planned("extensions", quick=True) < planned("extensions", quick=False) == set(shipped["results"].path)
 
 
 def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
@@ -82,7 +72,7 @@ def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
 
 def test_the_quick_grid_gives_no_answer_that_the_full_one_reverses(shipped):
     quick = {
-        "results": shipped["results"][shipped["results"].path.isin(planned(quick=True))],
+        "results": shipped["results"][shipped["results"].path.isin(planned("extensions", quick=True))],
         "teachers": shipped["teachers"].query("seed < 5 and n_layers == 1"),
         "compression": shipped["compression"].query("seed < 5 and d_model == 32"),
     }

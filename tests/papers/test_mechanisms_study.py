@@ -6,28 +6,18 @@ import pandas as pd
 import pytest
 
 import sortinterp as si
-from sortinterp.papers import study_named
 from sortinterp.papers.mechanisms import design, figures, measures
 from sortinterp.papers.mechanisms.claims import answers
 from sortinterp.papers.study import read_study
-from sortinterp.sweeps.sweep import Resources, plan_grids
 from sortinterp.workflows.catalogue import data_folder
 from tests.helpers import random_agent
 from tests.sizes import sized
+from tests.study_helpers import planned
 
 
 @pytest.fixture(scope="module")
 def shipped():
     return dict(read_study(data_folder() / "mechanisms").tables)
-
-
-def planned(quick):
-    sweeps = study_named("mechanisms").sweeps(quick).items()
-    return {
-        f"{name}/{run.name}.safetensors"
-        for name, each in sweeps
-        for run in plan_grids(each.kind, each.grids, Resources())
-    }
 
 
 def answered(tables):
@@ -55,7 +45,11 @@ def test_the_mask_changes_every_position_but_the_last():
 
 
 def test_the_shipped_tables_are_the_declared_grid_and_hold_the_quick_one(shipped):
-    assert planned(quick=True) < planned(quick=False) == {*shipped["results"].path, *shipped["sorters"].path}
+    assert (
+        planned("mechanisms", quick=True)
+        < planned("mechanisms", quick=False)
+        == {*shipped["results"].path, *shipped["sorters"].path}
+    )
 
 
 def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
@@ -64,7 +58,7 @@ def test_the_shipped_answers_follow_from_the_shipped_tables(shipped):
 
 
 def test_the_quick_grid_gives_no_answer_that_the_full_one_reverses(shipped):
-    paths = planned(quick=True)
+    paths = planned("mechanisms", quick=True)
     quick = {name: table[table.path.isin(paths)] for name, table in shipped.items() if "path" in table}
     quick |= {
         "growth": shipped["growth"].query("seed < 5 and steps == 1_000_000"),

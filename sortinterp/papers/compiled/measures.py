@@ -52,13 +52,8 @@ def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
 
 def _each_run(work: Workspace, stage: str, measure: Callable[[Sorter], Any]) -> pd.DataFrame:
     """The rows that `measure` gives for each sorter, under its `l1` and `seed`."""
-
-    def job(path: str) -> Any:
-        return measure(open_model(work.folder / path))
-
-    runs = work.runs[SWEEP]
-    rows = work.jobs(stage, {path: functools.partial(job, path) for path in runs.path}, threads=1)
-    return runs[["path", "l1", "seed"]].merge(rows, left_on="path", right_on="job").drop(columns=["path", "job"])
+    runs = work.runs[SWEEP][["l1", "seed", "path"]]
+    return work.with_measured(runs, measure, stage=stage, threads=1).drop(columns="path")
 
 
 def llc_table(work: Workspace) -> pd.DataFrame:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from sortinterp.models.agent import Agent
 from sortinterp.models.loading import open_model
 from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.width.design import ACCURATE, LONG_STEPS
@@ -20,9 +19,8 @@ from sortinterp.probes.tables import share_text
 _HISTORY_ROWS = 2000
 
 
-def _analyses(file: Path) -> dict[str, Any]:
+def _analyses(agent: Agent) -> dict[str, Any]:
     """One agent's causal tests and failures, as columns."""
-    agent = open_model(file)
     tests, failed = causal_tests(agent).set_index("test"), failures(agent)
     return {
         **{f"accuracy_{test}": tests.accuracy[test] for test in tests.index if test != "baseline"},
@@ -35,9 +33,8 @@ def _analyses(file: Path) -> dict[str, Any]:
 
 
 def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
-    runs = work.runs["agents"]
-    analyses = work.jobs("analyses", {path: functools.partial(_analyses, work.folder / path) for path in runs.path})
-    table = runs.join(analyses.set_index("job"), on="path").sort_values(["length", "steps", "d_model", "seed"])
+    table = work.with_measured(work.runs["agents"], _analyses, stage="analyses")
+    table = table.sort_values(["length", "steps", "d_model", "seed"])
     return {"results": table[[*table.columns.drop("path"), "path"]]}
 
 
