@@ -1,5 +1,6 @@
 """The descriptions of an agent, from a named rule to its votes, each written as Python that runs alone."""
 
+import math
 import pprint
 import textwrap
 from typing import Any, NamedTuple
@@ -123,7 +124,7 @@ def exact_votes(task: SwapTask, folded: Folded) -> Description:
     words = "each item votes for each move, by its value, its position and the last item, and the greatest sum wins"
     body = [
         "scores = [QK_TOKEN[x[-1]][item] + QK_POSITION[x[-1]][j] for j, item in enumerate(x)]",
-        f"weights = [{np.e!r} ** (score - max(scores)) for score in scores]",
+        f"weights = [{math.e!r} ** (score - max(scores)) for score in scores]",
         "",
         "def vote(j, a):",
         "    return weights[j] * (DIRECT[x[-1]][a] + OV_TOKEN[x[j]][a] + OV_POSITION[j][a])",
