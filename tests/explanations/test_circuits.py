@@ -168,6 +168,7 @@ def test_the_views_show_the_circuits_own_numbers_and_keep_names_as_text():
     compiled = rasp.compile(rasp.histogram().named("<b>n"), range(4), 4)
     circuit = si.find_circuit(compiled)
     diagram = si.views.circuit_diagram(circuit)
+    assert ", baseline " in diagram.layout.title.subtitle.text
     places = {each.text.split("<br>")[0][3:-4]: (each.x, each.y) for each in diagram.layout.annotations}
     assert set(places) == {"embed", "a0.h0", "m0", "logits"}
     assert "<b>m0</b><br>&lt;b&gt;n" in [each.text for each in diagram.layout.annotations]

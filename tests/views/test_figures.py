@@ -79,6 +79,12 @@ def test_wrapping_keeps_the_text_and_breaks_no_entity(words, room):
     assert max(map(len, lines)) <= max(4, room // 6 + 1)
 
 
+def test_a_figure_of_no_panels_says_that_it_is_empty():
+    figure, places = new_panels("Title", [], "x", "y", share_y=True)
+    assert places == []
+    assert "nothing to draw" in figure.html()
+
+
 def test_a_narrow_figure_has_its_panels_in_one_column_in_order():
     figure = crowded_figure()
     before = figure.to_json()

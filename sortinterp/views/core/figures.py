@@ -150,8 +150,11 @@ def new_panels(
 ) -> tuple[Figure, list[dict[str, Any]]]:
     """A figure with a grid of titled panels, and each panel's `{"row": r, "col": c}`.
 
-    `x` and `y` are one axis title for all panels, or one for each.
+    `x` and `y` are one axis title for all panels, or one for each. With no panels, the figure says that it is empty.
     """
+    if not panels:
+        empty = new_figure(title, subtitle="There is nothing to draw here.", height=100)
+        return empty.update_xaxes(visible=False).update_yaxes(visible=False), []
     columns = min(columns, len(panels))
     rows, gap = math.ceil(len(panels) / columns), 100
     inner_height = rows * panel_height + (rows - 1) * gap

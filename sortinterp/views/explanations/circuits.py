@@ -80,7 +80,8 @@ def _subtitle(circuit: Circuit, count: int) -> str:
     point = circuit.curve[circuit.curve.edges == count]
     words = f"The top {count:,} of {len(circuit.edges):,} edges"
     if len(point):
-        words += f": faithfulness {point.faithfulness.item():z.2f}, null {point.faithfulness_null.item():z.2f}"
+        words += f": faithfulness {point.faithfulness.item():z.2f}"
+        words += f", baseline {point.faithfulness_null.item():z.2f} (as many random edges)"
     if left_out := circuit.edges.needed[count:].sum():
         words += f". They leave out {counted(left_out, 'edge')} that the model needs"
     words += f". Each leads upwards, and a thicker one has a greater {circuit.method} score."
@@ -149,8 +150,8 @@ def faithfulness(circuit: Circuit) -> Figure:
     if is_long := len(circuit.edges) > 100:
         curve = curve[curve.edges > 0]
     add_line(figure, curve.edges, curve.faithfulness, f"top edges, by {circuit.method} score")
-    null = f"random edges, mean of {NULL_DRAWS}"
-    add_line(figure, curve.edges, curve.faithfulness_null, null, colour=theme.ORANGE, dash="dash")
+    baseline = f"baseline: random edges, mean of {NULL_DRAWS}"
+    add_line(figure, curve.edges, curve.faithfulness_null, baseline, colour=theme.ORANGE, dash="dash")
     return figure.update_xaxes(type="log" if is_long else "linear")
 
 

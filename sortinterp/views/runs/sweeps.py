@@ -98,7 +98,7 @@ def add_means(
 
 
 def add_null(figure: Figure, runs: pd.DataFrame, x: str, y: str, name: str, **style: Any) -> None:
-    """Add the mean of a null at each `x`, as a dotted line."""
+    """Add the mean of a baseline at each `x`, as a dotted line."""
     means = runs.groupby(x)[y].mean()
     style.setdefault("colour", theme.GREY)
     add_line(figure, _on_axis(means.index), means, name, dash="dot", markers=False, **style)
