@@ -89,10 +89,13 @@ def for_one_or_many(compute: Callable[[Values], Any], inputs: Any) -> Any:
 
 
 def are_permutations(values: Values) -> bool:
-    """Whether every row holds each of 0..length-1, found from a bit for each item, which is quicker than sorting."""
+    """Whether the values are int64, and every row holds each of 0..length-1."""
     length = values.shape[1]
-    if values.dtype != np.int64 or length > 64 or values.view(np.uint64).max(initial=0) >= length:
+    if values.dtype != np.int64 or values.view(np.uint64).max(initial=0) >= length:
         return False
+    if length > 64:
+        return bool((np.sort(values) == np.arange(length)).all())
+    # A bit for each item is quicker than sorting.
     return bool(((np.uint64(1) << values.view(np.uint64)) @ np.ones(length, np.uint64) == 2**length - 1).all())
 
 

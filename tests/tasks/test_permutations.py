@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sortinterp as si
+from sortinterp.tasks.inputs import are_permutations
 from sortinterp.tasks.permutations import descents, inversions, lexicographic_index, permutation_chunks, swapped
 
 
@@ -37,3 +38,12 @@ def test_a_correct_swap_removes_exactly_one_inversion(items, action):
     assert inversions(tokens)[0] == sum(a > b for a, b in itertools.combinations(items, 2))
     change = inversions(swapped(tokens, np.array([action]), np.array([action + 1]))) - inversions(tokens)
     assert change[0] == (-1 if descents(tokens)[0, action] else 1)
+
+
+@pytest.mark.parametrize("length", [2, 63, 64, 65, 300])
+def test_permutations_are_recognised_at_any_length(length):
+    rows = np.random.default_rng(0).permuted(np.tile(np.arange(length), (3, 1)), axis=1)
+    assert are_permutations(rows)
+    for intruder in [rows[1, 1], length, -1]:
+        rows[1, 0] = intruder
+        assert not are_permutations(rows)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from sortinterp import checks
 from sortinterp.models.configs import agent_architecture
+from sortinterp.tasks.inputs import are_permutations
 from sortinterp.tasks.permutations import is_sorted
 from sortinterp.tasks.swap import SwapTask
 from sortinterp.training.common import numbered
@@ -62,16 +63,12 @@ def check(device: Device) -> None:
     history = engine.launch(range(len(runs)), np.array([[run.settings.learning_rate] for run in runs]))()
     for agent, (run, start) in enumerate(zip(runs, starts, strict=True)):
         states, orders = (engine.read(agent, name).astype(np.int64) for name in ("states", "orders"))
-        if not (_are_permutations(states) and _are_permutations(orders)) or is_sorted(states).any():
+        if not (are_permutations(states) and are_permutations(orders)) or is_sorted(states).any():
             raise RuntimeError(f"it does not shuffle properly on {run.task.describe()}")
         measures, reached = _on_the_cpu(run, start, states, orders)
         same_measures = np.allclose(history[agent], measures, rtol=TOLERANCE, atol=1e-3)
         if not (same_measures and difference(start, engine.checkpoint(agent), reached) < TOLERANCE):
             raise RuntimeError(f"its update differs from the CPU's on {run.task.describe()}")
-
-
-def _are_permutations(rows: np.ndarray) -> bool:
-    return bool((np.sort(rows) == np.arange(rows.shape[1])).all())
 
 
 def _on_the_cpu(
