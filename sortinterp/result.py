@@ -64,6 +64,10 @@ class Result(ABC):
         """A few rows to show under the words. Numbers are written by `number`, and None and NaN are left blank."""
         return []
 
+    def _legend(self) -> str:
+        """What the table's columns mean, for a reader who has not seen them before. It stands under the table."""
+        return ""
+
     def _code(self) -> str:
         """Source code that a notebook shows under the table."""
         return ""
@@ -73,10 +77,12 @@ class Result(ABC):
         return True
 
     def __repr__(self) -> str:
-        lines = [textwrap.fill(sentence, _LINE_WIDTH, subsequent_indent="  ") for sentence in self._sentences()]
+        lines = [_filled(sentence) for sentence in self._sentences()]
         rows = [[_cell(value) for value in row] for row in self._table()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if legend := self._legend():
+            lines.append(_filled(legend))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -84,6 +90,8 @@ class Result(ABC):
         if rows := self._table():
             table = _html_row("th", rows[0]) + "".join(_html_row("td", row) for row in rows[1:])
             parts.append(f'<div style="overflow-x: auto"><table>{table}</table></div>')
+        if legend := self._legend():
+            parts.append(f"<p>{html.escape(legend)}</p>")
         if code := self._code():
             parts.append(f'<pre style="overflow-x: auto">{html.escape(code)}</pre>')
         return "\n".join(parts)
@@ -97,6 +105,10 @@ class Result(ABC):
                 display(resolve_name("sortinterp:show")(self))  # by name, since the views import the results
             except ValueError as error:  # such as a result with too many panels
                 print(f"No figure: {error}")
+
+
+def _filled(words: str) -> str:
+    return textwrap.fill(words, _LINE_WIDTH, subsequent_indent="  ")
 
 
 def _cell(value: object) -> str:

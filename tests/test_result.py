@@ -46,6 +46,9 @@ class Example(Result):
     def _table(self):
         return rows_of(self.table)
 
+    def _legend(self):
+        return "x is <u>."
+
 
 def test_a_result_prints_its_words_and_table_and_escapes_them_in_a_notebook():
     result = Example(pd.DataFrame({"name": ["<i>", "long name"], "head": pd.array([None, 2]), "x": [0.12345, np.nan]}))
@@ -55,8 +58,10 @@ def test_a_result_prints_its_words_and_table_and_escapes_them_in_a_notebook():
         "  name       head  x",
         "  <i>              0.123",
         "  long name  2",
+        "x is <u>.",
     ]
     page = result._repr_html_()
     assert "First &lt;b&gt;. Second." in page
     assert "&lt;i&gt;" in page
     assert "<i>" not in page
+    assert page.endswith("<p>x is &lt;u&gt;.</p>")

@@ -152,10 +152,13 @@ def failures(
     from sortinterp.probes.agents.failures import Failures
 
     file = None if out is None else writable_file(out)
-    found = si.failures(si.load(model), samples=samples, seed=seed)
+    loaded: Any = si.load(model)
+    found = si.failures(loaded, samples=samples, seed=seed)
     print(found)
     if isinstance(found, Failures):
-        table = found.errors.filter(["sequence", "observation", "action"])
+        errors = found.errors.head(_SHOWN_ERRORS)
+        moves = [_move(loaded.swap_task, *each) for each in zip(errors.action, errors.sequence, strict=True)]
+        table = errors.filter(["sequence", "observation"]).rename(columns={"observation": "seen"}).assign(move=moves)
     else:
         table = found.examples.drop(columns="condition")
     if len(table):
@@ -184,19 +187,30 @@ def sort(
     print(*_episode_lines(loaded.swap_task, loaded.sort(items, seed=seed)), sep="\n")
 
 
+def _move(task: Any, action: int, items: Sequence[Any]) -> str:
+    """What a move does to `items`, as the views say it. Items may look like positions, so a swap names both."""
+    from sortinterp.views.core.arguments import move_words
+
+    words = move_words(task, action, _labels(items)).lower()
+    return words if task.swaps is None else "{} (positions {} and {})".format(words, *task.swaps[action])
+
+
+def _labels(items: Sequence[Any]) -> list[str]:
+    return [str(item).removesuffix(".0") for item in items]
+
+
 def _episode_lines(task: Any, episode: Any) -> Iterator[str]:
     """Each state with the move made from it and, on a noisy task, the items that the agent saw."""
     labels = [*sorted(episode.states[0]), "?"]  # by token: the ranks, and then the blank
 
     def row(items: Sequence[Any]) -> str:
-        return " ".join(str(item).removesuffix(".0") for item in items)
+        return " ".join(_labels(items))
 
-    names = task.move_names if task.swaps is None else [f"swap {i} and {j}" for i, j in task.swaps]
     for index, action in enumerate(episode.actions):
         columns = [row(episode.states[index])]
         if task.is_noisy:
             columns.append(f"sees {row([labels[token] for token in episode.observations[index]])}")
-        yield "   ".join([*columns, names[action]])
+        yield "   ".join([*columns, _move(task, action, episode.states[index])])
     failure = "not sorted after" if task.is_noisy else "not sorted: in a loop after"
     outcome = "sorted in" if episode.sorted else failure
     noun = "move" if task.swaps is None else "swap"
@@ -345,7 +359,7 @@ def _print_means(runs: Any, scores: Sequence[str]) -> None:
     for null in [name for name in scores if name.endswith("_null") and name.removesuffix("_null") in scores]:
         name = null.removesuffix("_null")
         means[name] += ["" if text == "-" else f" ({text})" for text in means.pop(null)]
-        means = means.rename(columns={name: f"{name} (null)"})
+        means = means.rename(columns={name: f"{name} (baseline)"})
     print(means.to_string(index=False), end="\n\n")
 
 

@@ -35,7 +35,7 @@ _HELP = {
     "seed": "Random seed.  [default: 0]",
     "moves": "adjacent, any, prefix, or permutations such as '[[1,0,2],[1,2,0]]'.  [default: adjacent]",
     "noise": "Chance that a position shows a random item.  [default: 0]",
-    "hidden": "Chance that a position shows the blank.  [default: 0]",
+    "hidden": "Chance that an item is hidden from the agent.  [default: 0]",
     "n_layers": "Layers.  [default: 1]",
     "n_heads": "Heads in each layer.  [default: 1]",
     "d_head": "Width of each head.  [default: d-model]",
@@ -57,9 +57,9 @@ _PPO_HELP = {
     "max_grad_norm": "Clip on the gradient's norm.",
     "anneal_lr": "Let the learning rate fall to zero.",
     "max_episode_steps": "Steps after which an episode is cut off.",
-    "reward": "sparse or shaped.",
+    "reward": "sparse (for sorted order only) or shaped (for each correct move).",
     "init_scale": "Factor on the spread of the first weights.",
-    "shared_critic": "Read the value from the actor's own body.",
+    "shared_critic": "Let the critic share the actor's transformer.",
 }
 
 

@@ -114,7 +114,7 @@ def explain_agent(
     if exact and not row.fits:
         sentences.append(f"The description {VOTES!r} is exact: it {exact[0].words}.")
     if not rules.can_name_correct_moves(task):
-        sentences.append(f"Rules among the correct moves are tried only up to length {rules.MAX_SEARCHED_LENGTH}.")
+        sentences.append(f"Rules that pick a correct move are tried only up to length {rules.MAX_SEARCHED_LENGTH}.")
 
     best = next(iter(ladder.name[ladder.fits]), None)
     sources = {name: descriptions[name].source for name in ladder.name if descriptions[name].source}
@@ -182,16 +182,16 @@ def _verdict(trial: Trial, row: pd.Series, nearest: Description, habit: str, agr
     if row.fits:
         words = f"It {habit if row.numbers else nearest.words}"
         if trial.played.sorted_share < 1 - SORTED_TOLERANCE:
-            words = f"This agent sorts only {own} of starts. {words}"
+            words = f"This agent sorts only {own} of inputs. {words}"
         if row.numbers:
             return f"{words}. {nearest.name!r} fits, with {percent(row.agreement)} agreement", [f"{words}."]
         return f"{words} ({percent(row.agreement)} agreement)", [f"{words}."]
     if not trial.has_learnt_to_sort():
-        cause = f"it has not learnt to sort, and {own} of starts end sorted"
+        cause = f"it has not learnt to sort, and ends up sorting {own} of inputs"
     elif row.agreement < agreement:
-        cause = f"none agrees on {percent(agreement)} of inputs"
+        cause = f"none makes {percent(agreement)} of its moves"
     else:
-        cause = f"it sorts {own} of starts, and none that agrees on {percent(agreement)} of inputs does the same"
+        cause = f"it sorts {own} of inputs, and none that makes {percent(agreement)} of its moves does the same"
     verdict = f"No short description fits this agent: {cause}"
     return f"{verdict}. The nearest is {nearest.name!r}", [f"{verdict}.", f"It {habit}."]
 
@@ -209,11 +209,11 @@ def _evidence(trial: Trial, row: pd.Series, n_descriptions: int) -> list[str]:
     sentences = [
         f"The description {row['name']!r} ({row.numbers:,.0f} fitted numbers) makes the agent's move on "
         f"{percent(row.agreement)} of {count:,} held-out inputs; a random correct move would on "
-        f"{percent(row.agreement_null)}. In the states that the agent visits as it plays, it is "
-        f"{percent(row.visited_agreement)} against {percent(row.visited_agreement_null)}.",
-        f"Played from {len(trial.starts):,} of those inputs, it sorts {percent(row.sorted_share)} and the agent "
-        f"{percent(row.agent_sorted_share)}. The agent's accuracy is {percent(held_out.accuracy)}, and a random "
-        f"move's {percent(held_out.correct.mean())}.",
+        f"{percent(row.agreement_null)}. On the lists that the agent meets as it sorts, these shares are "
+        f"{percent(row.visited_agreement)} and {percent(row.visited_agreement_null)}.",
+        f"Run to the end on {len(trial.starts):,} held-out inputs, the description sorts {percent(row.sorted_share)} "
+        f"and the agent {percent(row.agent_sorted_share)}. The agent's accuracy is {percent(held_out.accuracy)}, and "
+        f"a random move's {percent(held_out.correct.mean())}.",
     ]
     if row.fits and chance_of(round(row.agreement * count), count, row.agreement_null) * n_descriptions > CHANCE:
         sentences.append("With so few inputs and so little choice, a random correct move might do as well.")
@@ -248,16 +248,17 @@ def _failures(agent: Agent, sample: Sample, actions: Int[np.ndarray, " batch"]) 
 def _where_it_fails(agent: Agent, sample: Sample, failures: pd.DataFrame) -> list[str]:
     if failures.empty:
         return []
-    second, names, first = failures[failures.described_rank == 2], agent.task.move_names, failures.iloc[0]
-    how = f"They differ on {len(failures):,}, and its move is the agent's second choice on {len(second):,} of those"
+    task, second, first = agent.swap_task, failures[failures.described_rank == 2], failures.iloc[0]
+    how = f"The two differ on {counted(len(failures), 'input')}. On {len(second):,} of those, the description's move"
+    how += " is the agent's second choice"
     if agent.has_network and len(second):
         how += f" (median probability {second.described_probability.median():.2f}, against"
         how += f" {second.probability.median():.2f} for the first)"
-    where = f"For example, on {list(first.sequence)} the agent plays {names[first.action]} and the description"
-    by_position = "" if agent.swap_task.swaps is None else " (these are positions, from 0)"
-    sentences = [f"{how}.", f"{where} {names[first.described_action]}{by_position}."]
+    own, described = (habits.move_in_words(task, action) for action in (first.action, first.described_action))
+    example = f"For example, on {list(first.sequence)} the agent chooses {own}, and the description {described}"
+    sentences = [f"{how}.", f"{example}." if task.swaps is None else f"{example} (counting from 0)."]
     differs = np.isin(np.arange(len(sample.seen)), failures.index)
-    groups = _groups(agent.swap_task, sample)
+    groups = _groups(task, sample)
     chances = {words: chance_of(differs[rows].sum(), rows.sum(), differs.mean()) for words, rows in groups.items()}
     which = min(chances, key=chances.__getitem__)
     if chances[which] * len(groups) < CHANCE:  # among so many groups, some always stand out a little

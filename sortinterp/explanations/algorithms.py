@@ -102,7 +102,7 @@ def algorithms(adapter: Adapter, length: int | None = None) -> list[Algorithm]:
     ranking = "each item works out its place, and is fetched from there"
     candidates = [
         Algorithm("count", counting, "counts", _COUNT.format(vocab=vocab) + _RUN, outputs, vocab),
-        Algorithm("rank", ranking, "places", _RANK + _RUN, items, rank_dims),
+        Algorithm("rank", ranking, "ranks", _RANK + _RUN, items, rank_dims),
     ]
     if adapter.autoregressive:
         words = f"it outputs the least item above its last output{when}"

@@ -71,14 +71,18 @@ class Circuit(Result):
         point = self.curve.set_index("edges").loc[count := len(self.top())]
         how = "patching each" if self.method == "exact" else "attribution"
         return [
-            f"The top {count:,} of {len(self.edges):,} edges have a faithfulness of {point.faithfulness:.2f}, and as "
-            f"many random edges {point.faithfulness_null:.2f}.",
+            f"The top {count:,} of {len(self.edges):,} edges have a faithfulness of {point.faithfulness:.2f}, on a "
+            "scale from 0 (every edge corrupted) to 1 (none). The baseline, as many random edges, has "
+            f"{point.faithfulness_null:.2f}.",
             f"The model needs {counted(self.edges.needed.sum(), 'edge')}: corrupting any one of them breaks it.",
-            f"Edges are scored by {how}, with {self.metric} on {counted(self.pairs, 'pair')}.",
+            f"Edges are scored by {how}, with the metric {self.metric} on {counted(self.pairs, 'pair')} of inputs.",
         ]
 
     def _table(self) -> Rows:
         return rows_of(self.edges.head(_SHOWN_EDGES))
+
+    def _legend(self) -> str:
+        return "a1.h0 is head 0 of layer 1, with the inputs .q, .k and .v. m1 is that layer's MLP."
 
 
 class Outcomes(NamedTuple):
@@ -111,7 +115,7 @@ def find_circuit(
             of corrupting all of them by integrated gradients, and finds the needed ones by corrupting groups of them.
         steps: The points at which attribution takes the gradient. It warns if they are too few for the scores to add
             up to the whole effect.
-        seed: The seed of the null's random edges, of attribution's groups, and of any pairs that are drawn.
+        seed: The seed of the baseline's random edges, of attribution's groups, and of any pairs that are drawn.
         progress: Whether to show a progress bar; by default, in a terminal or a notebook.
 
     Example:

@@ -19,9 +19,19 @@ if TYPE_CHECKING:
 
 LADDER_COLUMNS = ["name", "numbers", "agreement", "agreement_null", "accuracy"]  # of a sequence model
 LADDER_COLUMNS += ["interchange", "interchange_null", "layer", "site", "dims", "fits"]
-_SHOWN_STEPS = ["name", "layer", "heads", "kept", "removed", "kept_null", "interchange"]
+_SHOWN_STEPS = ["name", "layer", "heads", "kept", "kept_null", "removed", "interchange"]
 _SHOWN_HEADS = ["layer", "head", "ablated", "job"]
 _SHOWN_COLUMNS = ("name", "numbers", "agreement", "sorted_share", "interchange", "layer", "site", "dims", "fits")
+_LEGENDS = {
+    "ladder": "Each row is a description: a program that imitates the agent. The columns give how many fitted numbers "
+    "it has, how often it makes the agent's move, and how often it goes on to sort.",
+    "subspaces": "agreement is the share of inputs on which an algorithm gives the model's output, and interchange the "
+    "share of patches whose result it predicts.",
+    "steps": "The shares of outputs that stay the same if a line's heads read only the keys that it selects (kept), as "
+    "many random others (baseline), or all but the selected ones (removed). interchange is the share of patches whose "
+    "result the program predicts.",
+    "heads": "ablated is the share of outputs that stay the same without the head.",
+}
 
 
 class Test(NamedTuple):
@@ -113,12 +123,19 @@ class Explanation(Result):
         """A program's steps, or else the heads. Of a ladder, the rows with numbers and the best of those with none."""
         if self.method == "lines":
             table, columns = (self.heads, _SHOWN_HEADS) if self.program is None else (self.steps, _SHOWN_STEPS)
-            return rows_of(pd.DataFrame(table)[columns])
+            return rows_of(pd.DataFrame(table)[columns].rename(columns={"kept_null": "baseline"}))
         shown = self.ladder
         if self.method == "ladder":
             is_named = shown.numbers == 0
             shown = shown[~is_named | (is_named.cumsum() == 1) | (shown.name == self.nearest)]
+        else:
+            shown = shown.drop(columns="numbers")  # a known algorithm has none
         return rows_of(shown[[column for column in _SHOWN_COLUMNS if column in shown]])
+
+    def _legend(self) -> str:
+        if self.method == "lines":
+            return _LEGENDS["heads" if self.program is None else "steps"]
+        return _LEGENDS[self.method]
 
     def _code(self) -> str:
         return self.sources.get(self.nearest or "", "")

@@ -68,16 +68,23 @@ def main_habit(task: SwapTask, held_out: Sample, others: Sample, rules: Mapping[
     agrees = np.zeros(len(choices), bool) if words is None else agreements[words]
     repeats = choices == commonest
     if repeats.mean() > max(agrees.mean(), 0.5) and _stands_out(repeats, 1 / task.n_actions, task.n_actions):
-        return f"plays {task.move_names[commonest]} on {percent(repeats.mean())} of inputs"
+        return f"chooses {move_in_words(task, commonest)} on {percent(repeats.mean())} of inputs"
     if words is None or not _stands_out(agrees, null, len(rules)):
         if lean := _lean(task, others, None):
             return lean
         if words is None:
             return "has no simple habit"
-        return f"follows no named rule: the nearest {words} ({_beside_chance(agrees.mean(), 'inputs', null)})"
+        return f"follows no simple rule: the nearest {words} ({_beside_chance(agrees.mean(), 'inputs', null)})"
     habit = f"{'mostly' if agrees.mean() > 0.5 else 'often'} {words} ({_beside_chance(agrees.mean(), 'inputs', null)})"
     lean = _lean(task, others, rules[words](others.seen)) if len(others.seen) else ""
     return f"{habit}, and {lean}" if lean else habit
+
+
+def move_in_words(task: SwapTask, action: int) -> str:
+    """`the swap of positions 0 and 1`, or for another kind of move `the move 'flip 2'`."""
+    if task.swaps is None:
+        return f"the move {task.move_names[action]!r}"
+    return "the swap of positions {} and {}".format(*task.swaps[action])
 
 
 def _beside_chance(share: float, of: str, null: float) -> str:
@@ -125,7 +132,7 @@ def wrong_moves(task: SwapTask, sample: Sample) -> list[str]:
     if not _stands_out(wrong == commonest, 1 / task.n_actions, task.n_actions):
         return []
     count = (wrong == commonest).sum()
-    return [f"Of its {len(wrong):,} wrong moves on held-out inputs, {count:,} are {task.move_names[commonest]}."]
+    return [f"Of its {len(wrong):,} wrong moves on held-out inputs, {count:,} are {move_in_words(task, commonest)}."]
 
 
 def meaning(task: SwapTask, fit: Linear | Weighted, seen: Int[np.ndarray, "batch length"]) -> str:
@@ -133,7 +140,7 @@ def meaning(task: SwapTask, fit: Linear | Weighted, seen: Int[np.ndarray, "batch
     if isinstance(fit, Weighted):
         return _meaning_of_scores(task, fit)
     items, moves = _view_of_items(task, fit), _view_of_moves(task, fit.scores(seen))
-    return f"By the numbers fitted to its moves, it {items}{moves}."
+    return f"Judging by a fit to its moves, it {items}{moves}."
 
 
 def _meaning_of_scores(task: SwapTask, fit: Weighted) -> str:
@@ -143,10 +150,10 @@ def _meaning_of_scores(task: SwapTask, fit: Weighted) -> str:
     parts = {
         f"its left item ({first_left + left.argmax()} scores most and {first_left + left.argmin()} least)": left,
         f"its right item ({right.argmax()} scores most and {right.argmin()} least)": right,
-        f"where it is ({task.move_names[fit.bias.argmax()]} scores most)": fit.bias,
+        f"where it is ({move_in_words(task, int(fit.bias.argmax()))} scores most)": fit.bias,
     }
     most, second, _ = sorted(parts, key=lambda words: -parts[words].std())
-    return f"By the numbers fitted to its moves, what counts most for a move is {most}, and then {second}."
+    return f"Judging by a fit to its moves, what counts most for a move is {most}, and then {second}."
 
 
 def _view_of_items(task: SwapTask, fit: Linear) -> str:
@@ -156,7 +163,7 @@ def _view_of_items(task: SwapTask, fit: Linear) -> str:
         if task.length > _MOST_LISTED:
             return f"takes the item {gaps.argmin() + 1} to be smaller than {gaps.argmin()}"
         order = np.concatenate([[0], gaps.cumsum()]).argsort()
-        return f"ranks the items in the wrong order ({', '.join(map(str, order))}, from the least)"
+        return f"sees the items in the wrong order ({', '.join(map(str, order))}, from the least)"
     findings = []
     runs = [list(run) for is_close, run in itertools.groupby(range(len(gaps)), lambda i: gaps[i] < _CLOSE) if is_close]
     if runs:
@@ -175,8 +182,8 @@ def _view_of_moves(task: SwapTask, scores: Float[np.ndarray, "batch action"]) ->
     means = scores.mean(axis=0)
     if np.ptp(means) <= _HEAD_START * (scores - means).std():
         return ""
-    most, least = task.move_names[means.argmax()], task.move_names[means.argmin()]
-    return f"; other things being equal, it likes the move {most} most and {least} least"
+    most, least = move_in_words(task, int(means.argmax())), move_in_words(task, int(means.argmin()))
+    return f"; other things being equal, it likes {most} most, and {least} least"
 
 
 def _gaps(keys: Float[np.ndarray, "group item"]) -> Float[np.ndarray, " gap"]:

@@ -76,20 +76,20 @@ class Hypothesis(Result):
         return pd.DataFrame([{name: value for name, value in vars(self).items() if name != "basis"}])
 
     def _sentences(self) -> list[str]:
-        part = "all" if self.dims is None else counted(self.dims, "dimension")
+        part = "every dimension" if self.dims is None else counted(self.dims, "dimension")
         outcome = (
-            f"With a donor's values in {part} of layer {self.layer}'s {self.site}, the model gives the predicted "
-            f"output on {percent(self.matched)} of {self.n_pairs:,} held-out pairs"
+            f"With {part} of layer {self.layer}'s {self.site} patched from another input, the model gives the "
+            f"predicted output on {percent(self.matched)} of {self.n_pairs:,} held-out pairs"
         )
         if self.holds in _RIVALS and self.matched:
             sentences = [
-                f"This test does not confirm the variable: what it patches holds {_RIVALS[self.holds]}.",
-                f"{outcome}, but that needs no such variable. Try another place, or fewer dimensions.",
+                f"This test does not confirm the variable: the patch carries {_RIVALS[self.holds]}.",
+                f"{outcome}, but that needs no such variable. Try another site, or fewer dimensions.",
             ]
         else:
-            sentences = [f"{outcome}, and an untrained model on {percent(self.accuracy_null)}."]
+            sentences = [f"{outcome}. The baseline, an untrained model, does on {percent(self.accuracy_null)}."]
         if self.unchanged is not None:
-            sentences.append(f"Where the output should not change, it stays on {percent(self.unchanged)}.")
+            sentences.append(f"Where the output should not change, it stays the same on {percent(self.unchanged)}.")
         sentences.append(f"With no intervention, the hypothesis gives the model's output on {percent(self.agreement)}.")
         return sentences
 

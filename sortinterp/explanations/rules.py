@@ -161,7 +161,7 @@ def local(task: SwapTask, fit: Linear) -> Description:
     (left, right), (first, last), actions = _items(task), moved_positions(task).T, np.arange(task.n_actions)
     weights = fit.readout[first, actions], np.where(first == last, 0, -fit.readout[last, actions])
     tables = {"KEY": fit.key[0], "LEFT_WEIGHT": weights[0], "RIGHT_WEIGHT": weights[1], "BIAS": fit.bias[0]}
-    words = "gives each item a key, and takes the move whose two items' weighted keys differ most"
+    words = "replaces each item by a fitted number, and takes the move whose two numbers differ most, once weighted"
     score = f"LEFT_WEIGHT[a] * KEY[{left}] - RIGHT_WEIGHT[a] * KEY[{right}] + BIAS[a]"
     body = [f"scores = [{score} for a in range({task.n_actions})]"]
     return _by_score(task, "local", words, tables, body, fit)
@@ -169,14 +169,14 @@ def local(task: SwapTask, fit: Linear) -> Description:
 
 def linear(task: SwapTask, fit: Linear) -> Description:
     tables = {"KEY": fit.key[0], "READOUT": fit.readout, "BIAS": fit.bias[0]}
-    words = "gives each item a key, and scores each move by a weighted sum of the keys at all positions"
+    words = "replaces each item by a fitted number, and scores each move by a weighted sum of these numbers"
     body = ["keys = [KEY[item] for item in x]", _WEIGHTED_SUMS.format("BIAS")]
     return _by_score(task, "linear", words, tables, body, fit)
 
 
 def linear_by_last_item(task: SwapTask, fit: Linear) -> Description:
     tables = {"KEY": fit.key, "READOUT": fit.readout, "BIAS": fit.bias}
-    words = "gives each item a key that depends on the last item, and scores each move by a weighted sum of the keys"
+    words = "replaces each item by a number that also depends on the last item, and scores moves by weighted sums"
     body = ["keys = [KEY[x[-1]][item] for item in x]", _WEIGHTED_SUMS.format("BIAS[x[-1]]")]
     return _by_score(task, "linear by last item", words, tables, body, fit)
 

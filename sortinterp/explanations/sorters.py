@@ -131,7 +131,7 @@ def _tested(
     *,
     quick: bool,
 ) -> tuple[list[Test], dict[str, Any]]:
-    """A test at each stage; and the first that fits, in its fewest dimensions, or else the best, with its null.
+    """A test at each stage; and the first that fits, in its fewest dimensions, or else the best, with its baseline.
 
     `tick` counts the tests that are done, and says whether there is time for more.
     """
@@ -193,19 +193,19 @@ def _findings(algorithm: Algorithm, row: Any, tests: pd.DataFrame, bar: float) -
     """What the tests of one algorithm showed, in a sentence or two."""
     name, variable = algorithm.name, algorithm.variable
     if tests.empty:
-        return [f"{name!r} cannot be tested: on this task, a donor's {variable} hardly ever change the answer."]
+        return [f"{name!r} cannot be tested: another input's {variable} hardly ever change the answer."]
     if pd.isna(row.interchange):
         sentences = [f"{name!r} does not fit: no subspace that the search found holds the {variable}."]
     else:
         measured = (
-            f"a donor's {variable}, put into {counted(row.dims, 'dimension')} after "
+            f"another input's {variable}, patched into {counted(row.dims, 'dimension')} of the residual stream after "
             f"{place_name(row.layer, row.site)}, give the predicted output on {percent(row.interchange)} of held-out "
             f"pairs (an untrained model: {percent(row.interchange_null)})"
         )
         sentences = [f"{name!r} fits: {measured}." if row.fits else f"{name!r} does not fit: at best, {measured}."]
     if row.fits and len(later := tests[tests.fits][1:]):
-        sentences.append(f"It also fits at {counted(len(later), 'later stage')}.")
+        sentences.append(f"It also fits at {counted(len(later), 'later point')} in the model.")
     if not row.fits and len(rivals := tests[(tests.interchange >= bar) & tests.holds.isin(["item", "answer"])]):
         held = " or ".join(f"the {each}" for each in rivals.holds.unique())
-        sentences.append(f"Where a donor's answer does carry over, the subspace holds {held} at each position.")
+        sentences.append(f"Where a patch does carry the answer over, what it holds is {held} at each position.")
     return sentences

@@ -33,7 +33,7 @@ def checked_policy(policy: Any, task: AgentTask) -> Policy:
         raise ValueError(
             "the policy chose differently for the same observation, and loops, proofs and explanations need one "
             "choice for each. Return its logits or probabilities in place of a sample. What a random move scores is "
-            "in every result, as the null."
+            "in every result, as the baseline."
         )
     return checked
 

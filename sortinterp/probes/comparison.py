@@ -89,16 +89,21 @@ class ModelComparison(Result):
         return long[[*long.columns.drop(["metric", "value"]), "metric", "value"]]
 
     def _sentences(self) -> list[str]:
+        where = f"on {percent(self.agreement)} of {counted(self.n_inputs, 'input')}"
+        if self.position_agreement != self.agreement:
+            where += f", and at {percent(self.position_agreement)} of positions"
         return [
-            f"{self.names[0]} and {self.names[1]} give the same output on {percent(self.agreement)} of "
-            f"{counted(self.n_inputs, 'input')}, and at {percent(self.position_agreement)} of positions.",
+            f"The models {self.names[0]!r} and {self.names[1]!r} give the same output {where}.",
             "See .metrics, .attention, .cka and .readout.",
         ]
 
     def _table(self) -> Rows:
         if self.metrics.empty:
             return []
-        return rows_of(self.metrics.pivot_table("value", "metric", "model", sort=False).reset_index())
+        table = self.metrics.pivot_table("value", "metric", "model", sort=False)
+        scores = [name for name in table.index if not name.endswith("_null")]
+        rows = [name for score in scores for name in (score, f"{score}_null") if name in table.index]
+        return rows_of(table.loc[rows].rename(lambda name: name.replace("_null", " baseline")).reset_index())
 
 
 class _Compared(NamedTuple):

@@ -46,7 +46,7 @@ def ablate_heads(model: Any, inputs: Any = None, *, by_swap: bool = False, by_po
 
     Returns:
         A row for each `layer` and `head`, and each `swap` or `position` if asked for: the number of `inputs`; the whole
-        model's `accuracy`; `accuracy_without` the head; `accuracy_alone`, with all other heads removed; their null
+        model's `accuracy`; `accuracy_without` the head; `accuracy_alone`, with all other heads removed; their baseline
         `accuracy_no_heads`; and `changed`, the share of choices that change without the head. Shares of no inputs are
         NaN. Beside a sorter's whole answers are the same four for single positions, from `token_accuracy` on.
 

@@ -33,7 +33,6 @@ _SEED = 0x1D5  # any fixed number: every model is scored on the same inputs
 _MOST_LISTED = 12  # lengths, in the printed table
 _MEANINGS = {
     "token_accuracy": "positions that are right",
-    "token_accuracy_null": "positions that the best constant answer gets right",
     "sequence_accuracy": "outputs that are wholly right",
     "all_ascending": "outputs that never descend",
     "contains_all_inputs": "outputs that hold every value of the input",
@@ -103,7 +102,8 @@ class SorterScores(Result):
         return [{"n_inputs": self.n_inputs, "accuracy": self.accuracy, **self._shares()}]
 
     def _shares(self) -> dict[str, float]:
-        return {name: share for name in _MEANINGS if (share := getattr(self, name)) is not None}
+        names = ["token_accuracy", "token_accuracy_null", *_MEANINGS]
+        return {name: share for name in names if (share := getattr(self, name)) is not None}
 
     def _sentences(self) -> list[str]:
         words = [f"Wrong on {self.wrong:,} of {tried_inputs(self.n_inputs, self.exhaustive)}."]
@@ -115,11 +115,17 @@ class SorterScores(Result):
         return words
 
     def _table(self) -> Rows:
-        rows = [(name, share, _MEANINGS[name]) for name, share in self._shares().items()]
-        rows += [(f"target {name}", each.accuracy, "wholly right") for name, each in self.targets.items()]
+        shares = self._shares()
+        shown = [name for name in _MEANINGS if name in shares]
+        rows = [(name, shares[name], shares.get(f"{name}_null"), _MEANINGS[name]) for name in shown]
+        parts = {f"target {name}": each for name, each in self.targets.items()}
         if len(self.lengths) <= _MOST_LISTED:
-            rows += [(f"length {n}", each.accuracy, "wholly right") for n, each in self.lengths.items()]
-        return [("metric", "value", "share of"), *rows]
+            parts |= {f"length {n}": each for n, each in self.lengths.items()}
+        rows += [(name, each.accuracy, None, _MEANINGS["sequence_accuracy"]) for name, each in parts.items()]
+        return [("metric", "value", "baseline", "meaning"), *rows]
+
+    def _legend(self) -> str:
+        return "" if self.token_accuracy_null is None else "Baseline: the best answer that ignores the input."
 
 
 class _Scored(NamedTuple):

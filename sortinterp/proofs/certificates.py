@@ -88,7 +88,8 @@ class Certificate(Result):
         words = self._proof_words() if self.holds else [self._shortfall()]
         if not self.holds and self.method == "bounds":
             rounded_down = math.floor(self.proved_share * 1e3) / 1e3
-            words.append(f"At least {percent(rounded_down)} of all inputs are proved to get a wholly right answer.")
+            share = f"at least {percent(rounded_down)}" if rounded_down else "less than 0.1%"
+            words.append(f"The proof that its whole answer is right covers {share} of all inputs.")
         elif self.holds is False and self.method == "enumeration" and self.completed == 1:
             words.append(f"It is right on {percent(self.proved_share)} of all inputs, each of which was run.")
         return [*words, self.note] if self.note else words
@@ -102,7 +103,7 @@ class Certificate(Result):
         if self.method == "search":
             return f"Not decided: a search of {counted(self.checked, 'input')} found no error, but proves nothing."
         if self.method == "bounds":
-            return "Not decided: no error was found, but the bounds do not cover every input."
+            return "Not decided: no error was found, but the bounds on its logits do not cover every input."
         return f"Not decided: time ran out with {percent(self.completed)} of the proof done, and no error found."
 
     def _proof_words(self) -> list[str]:
@@ -111,7 +112,7 @@ class Certificate(Result):
             return [f"Proved right on every input, by running all {self.checked:,} of them.", lead]
         if self.method == "bounds":
             return ["Proved right on every input, by bounds on its logits."]
-        words = ["Proved right on every input, by the solver, whose bounds were checked in exact arithmetic."]
+        words = ["Proved right on every input, by linear programming. The proof was checked in exact arithmetic."]
         if self.proof != "exact":
             words.append("The inputs on which two moves tie were run instead, so this is a floating-point proof.")
         return words

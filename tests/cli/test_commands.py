@@ -59,7 +59,11 @@ def test_evaluate(run):
 
 @pytest.mark.parametrize("sequence", ["3,-1,2.5", "3 -1 2.5", "'[3, -1, 2.5]'", "[3, -1, 2.5]"])
 def test_sort(run, sequence):
-    expected = "3 -1 2.5   swap 0 and 1\n-1 3 2.5   swap 1 and 2\n-1 2.5 3   sorted in 2 swaps\n"
+    expected = (
+        "3 -1 2.5   swaps 3 and -1 (positions 0 and 1)\n"
+        "-1 3 2.5   swaps 3 and 2.5 (positions 1 and 2)\n"
+        "-1 2.5 3   sorted in 2 swaps\n"
+    )
     assert run(f"sort agent.safetensors {sequence}") == (0, expected, "")
 
 
@@ -197,7 +201,8 @@ def test_the_commands_follow_the_task(run):
     episode = agent.sort([30, 10, 20, 40], seed=4)
     seen = " ".join(["10", "20", "30", "40", "?"][token] for token in episode.observations[0])
     first, *_ = run("sort a 30,10,20,40 --seed 4")[1].splitlines()
-    assert first == f"30 10 20 40   sees {seen}   flip {episode.actions[0] + 2}"
+    move = ["reverses 30 10", "reverses 30 10 20", "reverses 30 10 20 40"][episode.actions[0]]
+    assert first == f"30 10 20 40   sees {seen}   {move}"
     assert run("train --from a --noise 0.1 --steps 1k --out b")[0] == 0
     assert si.load("b").task == si.SwapTask(4, "prefix", 0.1, 0.3)
 
@@ -214,6 +219,7 @@ def test_a_sweep_over_tasks_prints_and_reports_each_apart(run, tmp_path):
     table = si.results("runs")
     assert (status, table.moves.tolist(), table.noise.tolist()) == (0, ["any"] * 2 + ["prefix"] * 2, [0, 0.2] * 2)
     assert all(f"{row.accuracy:.4f} ({row.accuracy_null:.4f})" in out for row in table.itertuples())
+    assert "accuracy (baseline)" in out
     assert run("report runs")[0] == 0
     assert "Accuracy against moves, noise" in (tmp_path / "runs/report.html").read_text()
 
@@ -267,7 +273,10 @@ def test_certify_and_failures_take_both_kinds_of_model(run, tmp_path):
         f"{si.certify(si.load('agent.safetensors'), method='solver')}\n",
     )
     assert run("certify sorter.safetensors --time-limit inf")[:2] == (0, f"{si.certify(sorter)}\n")
-    assert run("failures poor.safetensors")[1].startswith(repr(si.failures(random_agent(4))))
+    out, found = run("failures poor.safetensors")[1], si.failures(random_agent(4))
+    items, at = found.errors.sequence[0], found.errors.action[0]
+    assert out.startswith(repr(found))
+    assert f"{items} swaps {items[at]} and {items[at + 1]} (positions {at} and {at + 1})" in out
     status, out, _ = run("failures sorter.safetensors --samples 100 --seed 1 --out failure.html")
     assert (status, out.startswith(repr(si.failures(sorter, samples=100, seed=1)))) == (0, True)
     assert (tmp_path / "failure.html").exists()

@@ -134,7 +134,8 @@ def test_the_sentences_read_the_keys_that_a_policy_was_built_with(key, words):
 
 
 @pytest.mark.parametrize(
-    ("bias", "words"), [([0, 0, 0, 0, 0], "evenly spaced."), ([0, -3, 0, 3, 0], "3↔4 most and 1↔2 least")]
+    ("bias", "words"),
+    [([0, 0, 0, 0, 0], "evenly spaced."), ([0, -3, 0, 3, 0], "3 and 4 most, and the swap of positions 1 and 2 least")],
 )
 def test_the_numbers_say_which_move_has_a_head_start_in_any_gauge(bias, words):
     readout, shift = np.eye(6, 5) - np.eye(6, 5, -1), np.arange(5.0) * 4  # the keys' sum is constant, so this cancels
@@ -147,7 +148,7 @@ def test_the_sentences_read_the_scores_that_a_policy_was_built_with():
     task, right, bias = si.SwapTask(6), np.array([2, 0, 8, 4, 6, 0]), np.array([0, 3, 0.1, 0.2, 0.3])
     agent = si.Agent.from_policy(lambda x: np.where(task.correct(x), right[x[:, 1:]] + bias, -9), task=task)
     text = " ".join(si.explain(agent).sentences)
-    assert "is its right item (2 scores most and 1 least), and then where it is (1↔2 scores most)" in text
+    assert "is its right item (2 scores most and 1 least), and then where it is (the swap of positions 1 and 2" in text
 
 
 def test_a_narrow_and_a_wide_agent_are_told_apart_and_the_share_is_the_ladders():
@@ -195,7 +196,7 @@ def test_a_random_table_of_correct_moves_gets_no_description_and_agrees_as_the_n
     assert found.best is None
     rules = found.ladder[found.ladder.numbers == 0]
     np.testing.assert_allclose(rules.agreement, rules.agreement_null, atol=0.04)
-    assert "follows no named rule" in found.sentences[1]
+    assert "follows no simple rule" in found.sentences[1]
     assert "end in the token" not in " ".join(found.sentences)  # the table has no such pattern
     with pytest.raises(ValueError, match="no description fits"):
         found.source()

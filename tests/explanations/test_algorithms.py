@@ -151,7 +151,7 @@ def test_the_last_and_the_next_output_of_a_generating_sorter_are_not_taken_for_c
     found = si.explain(si.load("sorter-autoregressive"))
     carried_over = found.tests.query("name == 'count' and interchange > 0.9")
     assert (found.best, set(carried_over.holds)) == (None, {"answer"})
-    assert "the least token above its own" in list(found.steps.rule)
+    assert "the least token above the current one" in list(found.steps.rule)
 
 
 @pytest.mark.slow

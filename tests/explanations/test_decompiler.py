@@ -111,7 +111,7 @@ def test_a_twin_of_a_head_joins_its_line_unless_nothing_reads_it():
     for weights in (attention.W_V, attention.W_O):
         weights.data[twin] = weights.data[used]
     (step,) = si.explain(si.Sorter.from_model(compiled.model, compiled.task)).steps.itertuples()
-    assert (step.heads, step.rule) == ((0, 1), "the tokens whose position is 3 - its own position")
+    assert (step.heads, step.rule) == ((0, 1), "the tokens whose position is 3 - the current position")
     assert step.removed < 0.3 < 0.99 < step.interchange
 
 

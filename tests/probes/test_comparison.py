@@ -87,7 +87,8 @@ def test_a_compiled_policy_is_compared_as_an_agent():
     assert result.metrics.query("metric == 'accuracy'").value.tolist() == [1, 1]
     assert set(result.readout.model) == {"agent"}
     assert "descent" in set(result.readout.variable)
-    assert "accuracy" in repr(result)
+    labels = [line.split("  ")[1] for line in repr(result).splitlines() if line.startswith("  ")]
+    assert labels[1:3] == ["accuracy", "accuracy baseline"]
 
 
 def test_an_agent_made_from_a_compiled_policy_keeps_its_variables():

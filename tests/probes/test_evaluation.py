@@ -158,6 +158,7 @@ def test_scores_show_each_value_beside_its_null_and_are_json():
     scores = si.evaluate(si.reference_agent(6))
     assert json.loads(json.dumps(scores.to_dict()))["top2_null"] == scores.top2_null
     assert ["top1", "1", "0.449"] in [line.split()[:3] for line in repr(scores).splitlines()]
+    assert "null" not in repr(scores)
     assert f">{scores.order_null:.3g}<" in scores._repr_html_()
 
 

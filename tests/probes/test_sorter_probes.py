@@ -76,7 +76,10 @@ def test_each_target_and_length_has_the_scores_of_a_count_by_hand():
 def test_the_null_is_the_best_of_all_constant_answers():
     inputs = np.sort(EVERY_INPUT)
     best = max((inputs == constant).mean() for constant in EVERY_INPUT)
-    assert si.evaluate(random_sorter()).token_accuracy_null == pytest.approx(best)
+    scores = si.evaluate(random_sorter())
+    assert scores.token_accuracy_null == pytest.approx(best)
+    header, row = (line.split() for line in repr(scores).splitlines()[1:3])
+    assert (header[2], row[0], row[2]) == ("baseline", "token_accuracy", f"{best:.3g}")
 
 
 def test_a_numerical_output_cannot_be_scored():

@@ -130,5 +130,6 @@ def _acts(study: Study, effect: Effect, *, shares_layer: bool) -> list[str]:
     judged = [codes.output(code) for code in seen[counts >= _LEAST_OUTPUTS].tolist()]
     if shares_layer and effect.values and len(effect.values) < len(judged):
         ranges = in_ranges(effect.values, judged)
-        acts.append(f"serves the outputs {ranges}" if ranges.count(",") < _MOST_RANGES else "serves some outputs")
+        is_short = ranges.count(",") < _MOST_RANGES
+        acts.append(f"matters most for the outputs {ranges}" if is_short else "matters most for some outputs")
     return acts

@@ -13,7 +13,7 @@ _MULTIPLES = {-1: " - len(sequence)", 0: "", 1: " + len(sequence)", 2: " + 2 * l
 
 
 class Lengths:
-    """On inputs of one layout, the search cannot tell the length from a constant: it finds "3 - its own position"."""
+    """On inputs of one layout, the length looks like a constant: the search finds "3 - the current position"."""
 
     def __init__(self, sample: Sample, task: SequenceTask | None) -> None:
         self._batch = sample.groups[-1].batch

@@ -133,7 +133,7 @@ def _headline(found: Findings, name: str | None) -> str:
     if name is None or found.stays is None:
         return "No program fits"
     what = ALGORITHMS.get(name, f"it runs a program of {counted(len(found.lines), 'line')}")
-    return f"{what.capitalize()} ({percent(found.stays.mean())} of outputs stay)"
+    return f"{what.capitalize()} ({percent(found.stays.mean())} of outputs stay the same)"
 
 
 def _of_program(found: Findings, program: Program, name: str, words: Words) -> list[str]:
@@ -149,23 +149,27 @@ def _of_program(found: Findings, program: Program, name: str, words: Words) -> l
         where = "The" if len(roles) == len(program.readouts) else f"At {of_roles(roles)}, the"
         sentences.append(f"{where} output is {words.readout(readout)}.")
     if others := [repr(words.name(line)) for line in found.lines if line not in program.lines]:
-        sentences.append(f"The model also leans on {listed(others)} (see `steps`), which the program does not read.")
+        sentences.append(f"The model also uses {listed(others)} (see `steps`), which the program does not read.")
     if backed_up := [repr(words.name(line)) for line in program.lines if found.evidence[line].is_backed_up]:
         sentences.append(
             f"The program is enough, but it is not all that the model does: with the other heads left in, most outputs "
-            f"stay without the keys of {listed(backed_up)}."
+            f"stay the same without the keys of {listed(backed_up)}."
         )
     sentences.append(
-        f"With every line applied and all other heads ablated, {percent(found.stays.mean())} of the model's outputs "
-        f"stay. The program gives {percent(found.agrees.mean())} of them, on {n_inputs:,} held-out inputs."
+        f"{_with_rules_imposed(found.stays.mean())} The program itself gives {percent(found.agrees.mean())} of the "
+        f"model's outputs, on {n_inputs:,} held-out inputs."
     )
     return sentences + _of_other_answers(found)
+
+
+def _with_rules_imposed(stays: float) -> str:
+    return f"With the rules imposed on their heads and all others ablated, {percent(stays)} of outputs stay the same."
 
 
 def _of_other_answers(found: Findings) -> list[str]:
     if np.isnan(followed := found.interchanges.get(None, Interchange()).followed):
         return []
-    return [f"Shown another item as its last output, it goes on as the program does {percent(followed)} of the time."]
+    return [f"If its last output is replaced by another item, it follows the program {percent(followed)} of the time."]
 
 
 def _heads_at_roles(cells: list[Cell], found: Findings) -> list[str]:
@@ -187,16 +191,14 @@ def _of_parts(found: Findings, words: Words) -> list[str]:
     if program is not None and len(lines) <= _SPELT_OUT:
         sentences += [words.line(line, even=program.averages(line)) for line in lines]
     if heads := _heads_at_roles(without_rule, found):
-        sentences.append(f"No rule passed for {counted(len(heads), 'needed head')} (layer.head): {listed(heads)}.")
+        sentences.append(f"The output depends on heads for which no rule held (layer.head): {listed(heads)}.")
     if program is not None and found.stays is not None and found.agrees is not None:
-        sentences.append(
-            f"With {counted(len(found.lines), 'line')} applied and all other heads ablated, "
-            f"{percent(found.stays.mean())} of the model's outputs stay."
-        )
+        sentences.append(f"The search proposed {counted(len(found.lines), 'rule')} for where heads attend.")
+        sentences.append(_with_rules_imposed(found.stays.mean()))
         if found.fresh.beats_a_constant(found.agrees):
             readout = words.readout(program.readouts[found.fresh.sample.output_roles[0]])
             sentences.append(
-                f"The nearest program gives {percent(found.agrees.mean())} of them: its output is {readout}."
+                f"The nearest program gives {percent(found.agrees.mean())} of outputs. Its output is {readout}."
             )
     answers = found.fresh.sample.answers(words.codes)
     if answers is not None and (right := (answers == found.fresh.clean.outputs).mean()) < _SOUND:

@@ -40,7 +40,7 @@ ALGORITHMS = {
     "predecessor": "it outputs the greatest item below its last output",
     "induction": "it finds the item that follows its last output, and copies it",
     "backward induction": "it finds its last output among the items, and copies the item before it",
-    "position": "it copies each output from a position that it works out from its own",
+    "position": "it copies each output from a position that it works out from the current one",
     "rank": "each item works out its place, and is fetched from there",
     "count": "it counts each value, and reads the answer from the running totals",
     "most frequent": "it counts each value, and outputs the commonest",
@@ -59,14 +59,14 @@ _KNOWN_RULES = {
     Rule((Condition(POSITION, "<=", POSITION),)): ("so_far", "all tokens so far"),
     Rule((Condition(POSITION, "<", POSITION),)): ("earlier", "all earlier tokens"),
     Rule((Condition(POSITION, ">", POSITION),)): ("later", "all later tokens"),
-    Rule((_SAME,)): ("same", "the copies of its own token"),
-    Rule((Condition(TOKEN, "<", TOKEN),)): ("smaller", "the tokens below its own"),
-    Rule((Condition(TOKEN, "<=", TOKEN),)): ("not_larger", "the tokens that are at most its own"),
-    Rule((Condition(TOKEN, ">", TOKEN),)): ("larger", "the tokens above its own"),
+    Rule((_SAME,)): ("same", "the copies of the current token"),
+    Rule((Condition(TOKEN, "<", TOKEN),)): ("smaller", "the tokens below the current one"),
+    Rule((Condition(TOKEN, "<=", TOKEN),)): ("not_larger", "the tokens that are at most the current one"),
+    Rule((Condition(TOKEN, ">", TOKEN),)): ("larger", "the tokens above the current one"),
     Rule(best=Best(TOKEN, -1)): ("least", "the least token"),
     Rule(best=Best(TOKEN, 1)): ("greatest", "the greatest token"),
-    _NEXT_ABOVE: ("next_above", "the least token above its own"),
-    _NEXT_BELOW: ("next_below", "the greatest token below its own"),
+    _NEXT_ABOVE: ("next_above", "the least token above the current one"),
+    _NEXT_BELOW: ("next_below", "the greatest token below the current one"),
 }
 _COMPARED = {"==": "is", "!=": "is not", ">": "is above", "<": "is below", ">=": "is at least", "<=": "is at most"}
 _OF_ROLE = ("the items", "the padding", "the separator", "the answer", "BOS")
@@ -127,10 +127,10 @@ class Words:
         if query is None:
             other = "missing" if constant == NOTHING else repr(self.constant(key, constant))
         elif isinstance(query, Sum):
-            other = sum_of((factor, f"its own {self.name(term)}") for factor, term in query.terms)
+            other = sum_of((factor, f"the current {self.name(term)}") for factor, term in query.terms)
             other = f"{constant:.0f} - {other[1:]}" if other.startswith("-") else other + signed(constant)
         else:
-            other = "its own" if query == key else f"its own {self.variable(query)}"
+            other = "the current one" if query == key else f"the current {self.variable(query)}"
             other += signed(constant)
         return f"{self._of_key(key)} {_COMPARED[comparison]} {other}"
 
@@ -154,7 +154,8 @@ class Words:
         keys = f"{'evenly ' if even else ''}to {self.rule(line.rule)}"
         if Form.WEIGHTED in line.cells.values():
             keys = f"to {self.rule(line.rule)}, with a fixed weight for each value"
-        return f"In layer {line.layer}, {self.from_roles(line.roles)}{heads} {keys} (the line {self.name(line)!r})."
+        name = f"the program's line {self.name(line)!r}"
+        return f"In layer {line.layer}, {self.from_roles(line.roles)}{heads} {keys} ({name})."
 
     def from_roles(self, roles: Iterable[int]) -> str:
         """A phrase that says at which queries something holds; empty if it holds at all."""
@@ -186,7 +187,7 @@ class Words:
     def _meaning(self, variable: Variable) -> str:
         match variable:
             case Given(name):
-                return f"its own {name}"
+                return f"the current {name}"
             case Copy(line, source):
                 return f"the {self.variable(source)} that {self.name(line)!r} reads"
             case Count(line):

@@ -92,7 +92,7 @@ class Failures(Result):
         largest_gap_null: That share for a wrong swap chosen at random on the same inputs.
         errors: A row for each wrong input: `input`, `sequence`, on a noisy task its `observation`, `inversions`,
             `distance`, `action`, `at_largest_gap` (a fraction where gaps tie) and the `loop` that it ends in, which is
-            null if it ends in none.
+            missing if it ends in none.
         loops: A row for each `loop`: its `length`, the number and `share` of `starts` that it catches, and its
             `states`, as ranks, and `actions`. The loop that catches most is first.
         loop_lengths: For each `length`, the number of `loops` and the `starts` that they catch.
@@ -140,12 +140,14 @@ class Failures(Result):
         words = [f"Wrong on {self.wrong:,} of {tried_inputs(self.n_inputs, self.exhaustive)}."]
         if not math.isnan(self.largest_gap_share):
             share, null = percent(self.largest_gap_share), percent(self.largest_gap_null)
-            words.append(f"{share} of the wrong swaps are at the largest attention gap, and {null} of random ones.")
+            words.append(
+                f"{share} of the wrong swaps are at the largest gap in attention, against {null} of random wrong swaps."
+            )
         if self.n_loops is None:
             words.append("Loops are not looked for, since on a noisy task chance ends them.")
         elif self.n_loops:
-            loops = f"{counted(self.n_loops, 'loop')} of up to {self.longest_loop} states"
-            words.append(f"{percent(self.looping_share)} of starts never sort, and end in {loops}.")
+            loops = f"{counted(self.n_loops, 'loop')} of up to {self.longest_loop} moves"
+            words.append(f"It never sorts {percent(self.looping_share)} of inputs, which lead into {loops}.")
         return [*words, "See .errors, .loops, .loop_lengths, .by_move and .by_distance."]
 
 

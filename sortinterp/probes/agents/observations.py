@@ -126,7 +126,7 @@ def ordered_head(
 
 
 def untrained_agents(agent: Agent) -> Iterator[AdaptedModel]:
-    """The seeded models of the agent's shape over which its nulls are averaged: 64, or fewer where they are costly."""
+    """The seeded models of the agent's shape over which its baselines are averaged: 64, or fewer if they are costly."""
     architecture = agent.network.architecture
     count = np.clip(_NULL_PARAMETERS // architecture.n_parameters, 4, 16 if architecture_obstacle(architecture) else 64)
     return (untrained(architecture, agent.adapter, seed) for seed in range(count))

@@ -1,4 +1,4 @@
-"""Scoring an agent: its accuracy, where its episodes end, and the two observations, each beside its null."""
+"""Scoring an agent: its accuracy, where its episodes end, and the two observations, each beside its baseline."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sortinterp.probes.agents.votes import vote_orders
 from sortinterp.probes.hooks import chosen_heads, head_labels, read
 from sortinterp.probes.inputs import Starts, input_columns, unsorted_starts
 from sortinterp.probes.tables import score_table
-from sortinterp.result import Result, Rows, number
+from sortinterp.result import Result, Rows, counted, number
 from sortinterp.tasks import MAX_EPISODE_STEPS
 from sortinterp.tasks.permutations import is_sorted
 
@@ -44,14 +44,19 @@ class HeadScores:
 
 
 _HEAD_FIELDS = [field.name for field in dataclasses.fields(HeadScores)]
+_BASELINES = {
+    "a random move": ("accuracy",),
+    "untrained agents": ("order", "vote_order"),
+    "a random correct swap": ("top1", "top2"),
+}
 
 
 @dataclass(frozen=True, repr=False)
 class Scores(HeadScores, Result):
     """How well an agent sorts, and how far the last row of its attention explains its choice.
 
-    What has no meaning is None: `top1`, `top2` and their nulls unless every move is a swap, `vote_order` and its null
-    unless `votes` serves the agent, and all the attention metrics for an agent from `Agent.from_policy`.
+    What has no meaning is None: `top1`, `top2` and their baselines unless every move is a swap, `vote_order` and its
+    baseline unless `votes` serves the agent, and all the attention metrics for an agent from `Agent.from_policy`.
 
     Attributes:
         accuracy: The share of inputs on which the chosen move lowers the distance to sorted order.
@@ -115,30 +120,36 @@ class Scores(HeadScores, Result):
     def _sentences(self) -> list[str]:
         words = [f"Scores over {self._inputs}."]
         if len(self._heads) > 1:
-            words.append(f"Attention is that of layer {self.layer} head {self.head}, the best-ordered head.")
+            words.append(f"Attention is that of layer {self.layer} head {self.head}, the head with the highest order.")
         if self._is_noisy and self.accuracy_ceiling is not None:
-            words.append(f"The ceiling on accuracy is {number(self.accuracy_ceiling)}.")
+            words.append(f"Noise or hidden items put a ceiling of {number(self.accuracy_ceiling)} on accuracy.")
         return words
 
     def _table(self) -> Rows:
-        trend = "rises" if self.orientation == 1 else "falls"
-        ending = f" within {MAX_EPISODE_STEPS:,} moves" if self._is_noisy else ", not in a loop"
+        more_or_less = "more" if self.orientation == 1 else "less"
+        limit = f" within {MAX_EPISODE_STEPS:,} moves" if self._is_noisy else ""
         meanings = {
-            "accuracy": f"{self.wrong:,} wrong; null: a random move",
-            "sorted_share": f"starts that end sorted{ending}",
-            "extra_moves": "beyond the fewest, on starts that end sorted",
-            "order": f"attention {trend} with the token; null: untrained agents",
-            "vote_order": "attention and values together rank the tokens; null: likewise",
-            "top1": "swap at the largest gap; null: a random correct swap",
-            "top2": "swap at one of the two largest gaps; null: likewise",
+            "accuracy": f"moves that bring the list closer to sorted ({self.wrong:,} do not)",
+            "sorted_share": f"inputs that the agent goes on to sort{limit}",
+            "extra_moves": "moves beyond the fewest, per input that it sorts",
+            "order": f"pairs of items in which the larger gets {more_or_less} attention",
+            "vote_order": "pairs that attention and value vectors together put in order",
+            "top1": "swaps made at the largest gap in attention",
+            "top2": "swaps made at one of the two largest gaps",
         }
         scores = {name: score for name, score in self.to_dict().items() if score is not None}
         rows = [(name, scores[name], scores.get(f"{name}_null"), meanings[name]) for name in meanings if name in scores]
-        return [("metric", "value", "null", "meaning"), *rows]
+        return [("metric", "value", "baseline", "meaning"), *rows]
+
+    def _legend(self) -> str:
+        scores = self.to_dict()
+        shown = {what: [name for name in names if scores[name] is not None] for what, names in _BASELINES.items()}
+        baselines = [f"{what} ({', '.join(names)})" for what, names in shown.items() if names]
+        return f"Baselines: {', '.join(baselines)}."
 
 
 def evaluate_agent(agent: Agent, inputs: Any = None) -> Scores:
-    """An agent's scores, each beside its null."""
+    """An agent's scores, each beside its baseline."""
     task, starts = agent.swap_task, unsorted_starts(agent, inputs)
     choices, (null, raw_order, credits) = [], (attention.RunningMean() for _ in range(3))
     for part in _measures(agent, starts):
@@ -245,7 +256,7 @@ def _head_scores(
     raw_order: Float[np.ndarray, " head"],
     credits: Float[np.ndarray, "2 4 head"],
 ) -> tuple[tuple[HeadScores, ...], dict[str, Any]]:
-    """Each head's scores, and the fields of the best-ordered head with the null of a best head."""
+    """Each head's scores, and the fields of the best-ordered head with the baseline of a best head."""
     if np.isnan(raw_order).all():  # there is no head, or no input shows two different items
         return (), dict.fromkeys(_HEAD_FIELDS)
     nulls, heads = attention.untrained_orders(agent, given), []
@@ -258,11 +269,11 @@ def _head_scores(
 
 
 def _describe(agent: Agent, starts: Starts, is_given: bool) -> str:
-    task = agent.swap_task
+    task, count = agent.swap_task, len(starts.ranks)
     if is_given:
-        origin = "given inputs"
-    elif task.is_noisy:
-        origin = "seeded observations"
+        inputs = counted(count, "given input")
+    elif starts.exhaustive and not task.is_noisy:
+        inputs = f"all {count:,} unsorted inputs"
     else:
-        origin = "inputs (all)" if starts.exhaustive else "sampled inputs"
-    return f"{len(starts.ranks):,} {origin} of " + (f"length {task.length}" if task.is_plain else task.describe())
+        inputs = counted(count, "sampled input")
+    return f"{inputs} of " + (f"length {task.length}" if task.is_plain else task.describe())

@@ -64,9 +64,15 @@ class Votes(Result):
         return tidy([{name: np.arange(size)} for name, size in axes], vote=self.table.copy())
 
     def _sentences(self) -> list[str]:
-        words = [f"Votes by last token, token, position and action, in a table of shape {self.table.shape}."]
+        words = [
+            "Each item adds a vote to each move's score, and the agent makes the move with the greatest sum.",
+            f".table has shape {self.table.shape}: the input's last token, the item's token, its position, the move.",
+        ]
         if self.order is not None and self.order_null is not None:
-            words.append(f"Their vote_order is {number(self.order)}, and untrained agents' {number(self.order_null)}.")
+            words.append(
+                f"The share of pairs of items that the votes put in order (vote_order) is {number(self.order)}, "
+                f"against a baseline of {number(self.order_null)} for untrained agents."
+            )
         return words
 
 
@@ -105,7 +111,7 @@ def votes_obstacle(agent: Agent) -> str | None:
 
 
 def vote_orders(agent: Agent) -> tuple[float, float] | tuple[None, None]:
-    """`vote_order` and its null. They are None without votes, or without two tokens to rank beside the last."""
+    """`vote_order` and its baseline. They are None without votes, or without two tokens to rank beside the last."""
     if not isinstance(agent.task, SwapTask) or agent.length < 3 or votes_obstacle(agent):
         return None, None
     return _order(fold(agent)), _untrained_order(agent.network.architecture, agent.adapter)

@@ -113,7 +113,7 @@ class LLCEstimate(Result):
     def _negative(self) -> str | None:
         if self.mean >= 0:
             return None
-        return "negative: the chains found a lower loss, so the model is not at a minimum and this is no complexity."
+        return "negative: the chains found a lower loss, so the model is not at a minimum, as the estimate assumes."
 
     def _drift(self) -> str | None:
         trace = self.excess[:, self.settings.burn_in :].mean(axis=0)
@@ -149,4 +149,5 @@ class LLCEstimate(Result):
         spread = "" if math.isnan(self.std) else f" (std {number(self.std)} over {self.settings.chains} chains)"
         verdict = "" if self.reliable else ", UNRELIABLE"
         sampled = f" Sampled: {self.part} ({self.n_parameters:,} weights)." if self.part else ""
-        return [f"LLC {number(self.mean)}{spread}{verdict}. Loss: {self.loss}.{sampled}", *self.warnings]
+        estimate = f"Local learning coefficient (LLC): {number(self.mean)}{spread}{verdict}."
+        return [estimate, f"Loss: {self.loss}.{sampled}", *self.warnings]

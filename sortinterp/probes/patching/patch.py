@@ -66,7 +66,7 @@ def patch(
         reduce: `"mean"` averages over pairs; None keeps each, in a column `pair`.
 
     Returns:
-        `site`, `layer`, `head` (null where the site has none), `neuron` (only if a site has them), `position`,
+        `site`, `layer`, `head` (missing where the site has none), `neuron` (only if a site has them), `position`,
         the name of the `metric`, and its `value`. `attrs["tokens"]` labels each position at which all the clean inputs
         hold the same token. Inputs of mixed lengths get these rows for each `length`.
 

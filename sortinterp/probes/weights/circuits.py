@@ -71,10 +71,18 @@ class Circuits(Result):
         return whole[[*whole.columns.drop("value"), "value"]]
 
     def _sentences(self) -> list[str]:
-        return ["The effective ranks of each head's tables. See .qk, .ov, .direct and .matrix for the tables."]
+        return [
+            "Each head's QK and OV circuits, as tables over tokens and positions. See .qk, .ov, .direct and .matrix."
+        ]
 
     def _table(self) -> Rows:
-        return rows_of(self.summary)
+        return rows_of(self.summary.dropna(axis="columns", how="all"))
+
+    def _legend(self) -> str:
+        legend = "Each rank is the effective rank of that part of the table."
+        if self.summary.gap_cosine.notna().any():
+            legend += " A cosine is 1 or -1 if OV scores each swap by the difference in attention at its two positions."
+        return legend
 
     def _has_figure(self) -> bool:
         return len(self.qk) + len(self.ov) <= _MOST_DRAWN_CELLS * len(self.summary)

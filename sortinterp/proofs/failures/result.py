@@ -127,12 +127,12 @@ def _findings(found: TargetFailures, examples: list[Example]) -> list[str]:
         low, high = map(percent, rate.interval())
         words.append(
             f"Where {condition.words()} ({percent(share)} of inputs), it is wrong on {percent(rate.value)} of "
-            f"{counted(rate.draws, 'fresh input')} (95% interval: {low} to {high})."
+            f"{counted(rate.draws, 'new input')} (95% interval: {low} to {high})."
         )
     if not found.groups:
         words.append("No condition was found under which it errs more often.")
     elif list(values := found.judge.task.vocabulary) != _counting_from(values):
-        words.append("Order and distances refer to places in the task's list of values.")
+        words.append("Order and differences refer to places in the task's list of values.")
     first = examples[0].mistake
     return [
         *words,
