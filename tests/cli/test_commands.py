@@ -207,10 +207,11 @@ def test_the_commands_follow_the_task(run):
     assert si.load("b").task == si.SwapTask(4, "prefix", 0.1, 0.3)
 
 
-def test_sort_names_the_positions_of_any_swap(run):
+def test_sort_names_the_items_and_positions_of_any_swap(run):
     run("train --length 4 --moves any --steps 0 --out a")
     before, after, *_ = (line.split() for line in run("sort a 4,3,2,1")[1].splitlines())
-    assert [place for place in range(4) if before[place] != after[place]] == [int(before[5]), int(before[7])]
+    i, j = (place for place in range(4) if before[place] != after[place])
+    assert " ".join(before[4:]) == f"swaps {before[i]} and {before[j]} (positions {i} and {j})"
 
 
 @pytest.mark.slow
