@@ -148,6 +148,6 @@ class LLCEstimate(Result):
     def _sentences(self) -> list[str]:
         spread = "" if math.isnan(self.std) else f" (std {number(self.std)} over {self.settings.chains} chains)"
         verdict = "" if self.reliable else ", UNRELIABLE"
-        sampled = f" Sampled: {self.part} ({self.n_parameters:,} weights)." if self.part else ""
+        sampled = [f"Sampled: {self.part} ({self.n_parameters:,} weights)."] if self.part else []
         estimate = f"Local learning coefficient (LLC): {number(self.mean)}{spread}{verdict}."
-        return [estimate, f"Loss: {self.loss}.{sampled}", *self.warnings]
+        return [estimate, f"Loss: {self.loss}.", *sampled, *self.warnings]
