@@ -16,6 +16,17 @@ Rows = Sequence[Sequence[object]]  # a small table, whose first row is its heade
 
 _LINE_WIDTH = 110
 
+# On a phone, each row of a table inside `.cards` is a card, so that no verdict lies off the screen. A cell names its
+# column in `data-name`. Notebooks, saved pages and the site share these rules, which must outrank those of each.
+CARD_STYLE = """@media screen and (max-width: 700px) { .cards:has(td[data-name]) {
+  :is(div, table, tbody) { display: block !important; }
+  :is(thead, td:empty) { display: none; }
+  tr { display: flex; flex-wrap: wrap; gap: 0.1em 1.2em; padding: 0.5em !important; border-top: 1px solid #8885; }
+  td { padding: 0 !important; border: 0 !important; text-align: left !important; overflow-wrap: anywhere; }
+  td:first-child { flex-basis: 100%; font-weight: 600; }
+  td[data-name]::before { content: attr(data-name) ": "; font-weight: 400; opacity: 0.75; }
+} }"""
+
 
 def percent(share: float) -> str:
     """A share as `91.3%`, with more places wherever a near miss would otherwise read as 0% or 100%."""
@@ -48,6 +59,16 @@ def rows_of(table: pd.DataFrame) -> Rows:
     """A DataFrame as the table of a `Result`, without its index."""
     cells = table.astype(object).where(table.notna(), None)
     return [list(table.columns), *cells.itertuples(index=False)]
+
+
+def html_table(rows: Rows) -> str:
+    """A table as HTML, which `CARD_STYLE` fits to a phone."""
+    header, *body = ([html.escape(_cell(value)) for value in row] for row in rows)
+    head = "".join(f'<th style="text-align: left">{name}</th>' for name in header)
+    cell = '<td data-name="{}" style="text-align: left">{}</td>'
+    lines = "".join(f"<tr>{''.join(map(cell.format, header, row))}</tr>" for row in body)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{lines}</tbody></table>"
+    return f'<div class="cards" style="overflow-x: auto">{table}</div>'
 
 
 class Result(ABC):
@@ -86,14 +107,13 @@ class Result(ABC):
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = [f"<p>{html.escape(' '.join(self._sentences()))}</p>"]
+        parts = [f"<p>{html.escape(sentence)}</p>" for sentence in self._sentences()]
         if rows := self._table():
-            table = _html_row("th", rows[0]) + "".join(_html_row("td", row) for row in rows[1:])
-            parts.append(f'<div style="overflow-x: auto"><table>{table}</table></div>')
+            parts += [f"<style scoped>{CARD_STYLE}</style>", html_table(rows)]
         if legend := self._legend():
             parts.append(f"<p>{html.escape(legend)}</p>")
         if code := self._code():
-            parts.append(f'<pre style="overflow-x: auto">{html.escape(code)}</pre>')
+            parts.append(f'<pre style="overflow-x: auto; white-space: pre">{html.escape(code)}</pre>')
         return "\n".join(parts)
 
     def _ipython_display_(self) -> None:
@@ -115,8 +135,3 @@ def _cell(value: object) -> str:
     if isinstance(value, Real) and not isinstance(value, bool):
         return "" if math.isnan(value) else number(float(value))
     return "" if value is None else str(value)
-
-
-def _html_row(tag: str, row: Sequence[object]) -> str:
-    cells = [f'<{tag} style="text-align: left">{html.escape(_cell(value))}</{tag}>' for value in row]
-    return f"<tr>{''.join(cells)}</tr>"

@@ -61,7 +61,7 @@ def test_a_result_prints_its_words_and_table_and_escapes_them_in_a_notebook():
         "x is <u>.",
     ]
     page = result._repr_html_()
-    assert "First &lt;b&gt;. Second." in page
+    assert "<p>First &lt;b&gt;.</p>\n<p>Second.</p>" in page
     assert "&lt;i&gt;" in page
     assert "<i>" not in page
     assert page.endswith("<p>x is &lt;u&gt;.</p>")

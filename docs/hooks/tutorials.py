@@ -25,6 +25,7 @@ from nbformat import NotebookNode
 from traitlets.config import Config
 
 from sortinterp.progress import PROGRESS_METADATA
+from sortinterp.result import CARD_STYLE, html_table
 from sortinterp.views.core.view import SCRIPT_URL_VARIABLE
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,13 +34,16 @@ EXECUTED = ROOT / "build" / "tutorials"
 KERNEL_ENVIRONMENT = {SCRIPT_URL_VARIABLE: "../assets/views", "OMP_NUM_THREADS": "1"}
 
 TEXT_BLOCK = re.compile(r"^```text\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-TABLE_ROW = re.compile(r"\S  +\S|^ ")  # or a line of indented code
-FILLED_LINE = re.compile(r"(?<=.{80})\n  (?=\S)(?!.*\S  +\S)")  # where a result broke a long sentence
+RESULT_TABLE = re.compile(r"(^  (?=\S).*\S  +\S.*\n(?:  .*\n)+)", re.MULTILINE)  # as a `Result` prints one
+COLUMN_NAME = re.compile(r"\S+( \S+)*")
+LAID_OUT = re.compile(r"\S  +\S|^ ")  # a line of any other table, or of indented code
+FILLED_LINE = re.compile(r"(?<=.{80})\n  (?=\S)")  # where a result broke a long sentence
 
 log = logging.getLogger("mkdocs.hooks.tutorials")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
+    files.append(File.generated(config, "assets/cards.css", content=CARD_STYLE))
     sources = sorted((ROOT / "tutorials").glob("*.ipynb"))
     with ThreadPoolExecutor(2) as pool:
         for source, notebook in zip(sources, pool.map(executed, sources), strict=True):
@@ -102,20 +106,34 @@ def is_worth_showing(output: NotebookNode) -> bool:
 def output_html(output: NotebookNode) -> str:
     data = output.get("data", {"text/plain": output.get("text", "")})
     if "text/html" in data:
-        content = re.sub(r"<style scoped>.*?</style>", "", data["text/html"], flags=re.DOTALL)  # pandas's own
+        content = re.sub(r"<style scoped>.*?</style>", "", data["text/html"], flags=re.DOTALL)  # the site has its own
     else:
         content = printed(data["text/plain"])
     return f'<div class="output" data-search-exclude>\n{content}\n</div>'
 
 
 def printed(text: str) -> str:
-    """Printed text as HTML, in which sentences wrap to the screen and the rows of a table keep their columns."""
-    text = FILLED_LINE.sub(" ", text.rstrip())
-    parts = [
-        f'<span class="{"columns" if is_row else "prose"}">{html.escape(chr(10).join(lines))}\n</span>'
-        for is_row, lines in itertools.groupby(text.splitlines(), lambda line: bool(TABLE_ROW.search(line)))
-    ]
-    return f"<pre>{''.join(parts)}</pre>"
+    """Printed text as HTML, in which sentences wrap to the screen and a result's table fits it."""
+    parts = RESULT_TABLE.split(text.rstrip() + "\n")  # every second part is a table
+    blocks = [table_html(part) if at % 2 else lines_html(part) for at, part in enumerate(parts)]
+    return f'<div class="printed">{"".join(blocks)}</div>'
+
+
+def table_html(text: str) -> str:
+    lines = text.splitlines()
+    starts = [name.start() for name in COLUMN_NAME.finditer(lines[0])]
+    if any(line[start - 2 : start].strip() for line in lines for start in starts):  # the columns do not line up
+        return lines_html(text)
+    columns = [slice(*ends) for ends in itertools.pairwise([*starts, None])]
+    return html_table([[line[column].strip() for column in columns] for line in lines])
+
+
+def lines_html(text: str) -> str:
+    lines = FILLED_LINE.sub(" ", text).splitlines(keepends=True)
+    return "".join(
+        f'<pre class="{"columns" if is_laid_out else "prose"}">\n{html.escape("".join(group))}</pre>'
+        for is_laid_out, group in itertools.groupby(lines, lambda line: bool(LAID_OUT.search(line)))
+    )
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:

@@ -1,5 +1,6 @@
 """The built site, opened from its folder in Chromium with the network off. Run `make docs` first."""
 
+import html
 import inspect
 import json
 import re
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import sortinterp as si
+from docs.hooks.tutorials import printed
+from sortinterp.result import html_table
 from tests.browser import DESKTOP, PHONE, browser  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -52,6 +55,14 @@ def test_a_page_draws_every_view_and_nothing_is_cut_off_covered_or_faint(browser
         assert visit.page.evaluate("getComputedStyle(document.body).colorScheme") == screen.split()[0]
         assert visit.layout_faults() + visit.faint_text() == []
         assert visit.needs_scrolling(".cards td, .output .prose") == []
+
+
+def test_a_printed_result_has_whole_sentences_and_the_table_that_a_notebook_shows():
+    for result in (si.explain(si.reference_agent(5)), si.evaluate(si.reference_agent(5))):
+        shown = printed(f"{result}\nMore words.")
+        assert html_table(result._table()) in shown
+        assert all(html.escape(sentence) in shown for sentence in [*result._sentences(), "More words."])
+    assert "<table" not in printed("  name  value\n  a long name  1")
 
 
 @pytest.mark.parametrize("name", ["index", "results", f"tutorials/{TUTORIALS[0]}"])

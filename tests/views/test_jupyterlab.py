@@ -84,6 +84,7 @@ def test_a_saved_notebook_opens_again_with_every_view_and_no_error_text(browser,
         assert [words for words in ("Error", "widget", "trust the notebook") if words in text] == []
         assert "training: 100%" in text
         assert "explaining" not in text  # a bar that is not meant to stay
+        assert visit.needs_scrolling(".jp-OutputArea .cards") == []
         assert visit.outside_requests == []
 
     with served_notebook(tmp_path / "saved.ipynb", sources) as address:
@@ -97,4 +98,6 @@ def test_a_saved_notebook_opens_again_with_every_view_and_no_error_text(browser,
         for screen in (DESKTOP, PHONE):
             with browser.open(address, check=False, **screen) as visit:
                 wait_for_kernel(visit.page)
+                visit.page.evaluate("jupyterapp.shell.collapseLeft()")  # the list of files would fill a phone
+                visit.page.wait_for_function("document.querySelector('.jp-Notebook').clientWidth > innerWidth / 2")
                 check(visit)

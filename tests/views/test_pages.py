@@ -111,6 +111,16 @@ def test_on_any_screen_a_verdict_is_read_without_scrolling_sideways(browser, tmp
 
 
 @on_both_screens
+def test_a_results_table_in_a_notebook_is_read_without_scrolling_sideways(browser, tmp_path, screen):
+    outputs = "".join(result._repr_html_() for result in (si.explain(AGENT), si.evaluate(AGENT)))
+    (tmp_path / "results.html").write_text(f'<meta name="viewport" content="width=device-width">{outputs}', "utf-8")
+    with browser.open(tmp_path / "results.html", **screen) as visit:
+        assert visit.needs_scrolling("p, td, .cards") == []
+        label = visit.page.locator("td:last-child").first.evaluate("cell => getComputedStyle(cell, '::before').content")
+        assert label == ('"fits: "' if screen["width"] < 700 else "none")
+
+
+@on_both_screens
 @pytest.mark.slow
 def test_a_saved_page_follows_the_dark_scheme_as_it_changes(browser, tmp_path, screen):
     from PIL import Image

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from sortinterp.files import PathLike, as_path, writable_folder, write_atomically
+from sortinterp.result import CARD_STYLE
 
 
 def _ours(*names: str) -> list[tuple[str, str]]:
@@ -85,7 +86,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.globals["script"] = script
+    environment.globals.update(script=script, card_style=CARD_STYLE)
     return environment
 
 
