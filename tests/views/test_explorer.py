@@ -266,6 +266,8 @@ def test_back_undoes_one_action_whether_a_step_or_an_edit(explore, screen):
             course.append(state())
             act()
             assert state() != course[-1]
+            if weights(page)[2] == 0.999:
+                bar.press("End")  # this changes nothing, and so is nothing to undo
         for earlier in reversed(course):
             back.click()
             assert state() == earlier

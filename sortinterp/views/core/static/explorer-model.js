@@ -113,6 +113,7 @@ function loopAhead(agent, tokens) {
 /** `row` with one weight set, and the others scaled so that they keep their ratios and all still sum to 1. */
 function withWeight(row, position, weight) {
   const clipped = Math.min(Math.max(weight, 0), 0.999); // at 1, the ratios of the others would be lost
+  if (clipped === row[position]) return row;
   const rest = sum(row.filter((_, at) => at !== position));
   const share = (other) => (rest > 0 ? other / rest : 1 / (row.length - 1));
   return row.map((other, at) => (at === position ? clipped : (1 - clipped) * share(other)));
@@ -170,7 +171,9 @@ class Sort {
   }
 
   setWeight(head, position, weight) {
-    this.edited = this.rows.map((row, at) => (at === head ? withWeight(row, position, weight) : row));
+    const { rows } = this;
+    const row = withWeight(rows[head], position, weight);
+    if (row !== rows[head]) this.edited = rows.with(head, row);
   }
 
   step() {

@@ -66,7 +66,7 @@ class Panel {
     add(verdict, "div", "rule", agent.rule ? `Rule: ${agent.rule}.` : "");
     this.loop = add(verdict, "div", "loop");
     this.undo = add(this.element, "button", "undo", "Restore attention");
-    this.undo.addEventListener("click", () => this.sort.edited && edit(() => (this.sort.edited = null)));
+    this.undo.addEventListener("click", () => edit(() => (this.sort.edited = null)));
     new ResizeObserver(([{ contentRect }]) => {
       if (contentRect.width === this.room || contentRect.width === 0) return;
       this.room = contentRect.width;

@@ -71,19 +71,22 @@ class Explorer {
     this.pause();
   }
 
-  remember() {
-    this.history.push(this.sorts.map((sort) => sort.bookmark()));
+  bookmarks() {
+    return this.sorts.map((sort) => sort.bookmark());
   }
 
   /** Make a change to attention. The rest of a drag, or of a held key, `continues` one edit, and is undone with it. */
   edit(change, continues) {
-    if (!continues) this.remember();
+    const [bookmarks, before] = [this.bookmarks(), this.sorts.map((sort) => sort.edited)];
     change();
+    if (!continues) this.lastEdit = null;
+    const isChanged = this.sorts.some((sort, at) => sort.edited !== before[at]); // a bar may be at its limit already
+    if (isChanged && !this.history.includes(this.lastEdit)) this.history.push((this.lastEdit = bookmarks));
     this.pause();
   }
 
   advance() {
-    this.remember();
+    this.history.push(this.bookmarks());
     for (const sort of this.sorts) if (sort.canStep) sort.step();
   }
 
