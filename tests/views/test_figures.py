@@ -72,11 +72,15 @@ def test_a_band_leaves_a_hole_where_there_is_no_interval():
     assert bands == [([1, 2, 2, 1], [3, 4, 0, 1]), ([4, 4], [5, 1])]
 
 
-@given(st.text(alphabet="<>&%ab ", max_size=60), st.integers(20, 200))
+@given(st.text(alphabet="<>&%ab _", max_size=60), st.integers(20, 200))
 def test_wrapping_keeps_the_text_and_breaks_no_entity(words, room):
     lines = [html.unescape(line) for line in wrapped(theme.text(words), room, 10).split("<br>")]
     assert "".join(lines).replace(" ", "") == words.replace(" ", "")
     assert max(map(len, lines)) <= max(4, room // 6 + 1)
+
+
+def test_a_long_name_breaks_between_its_words():
+    assert wrapped("contains_all_inputs 99%", 100, 10) == "contains_all_<br>inputs 99%"
 
 
 def test_a_figure_of_no_panels_says_that_it_is_empty():

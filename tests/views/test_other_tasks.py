@@ -190,3 +190,5 @@ def test_named_moves_clipped_votes_and_step_zero_are_drawn_legibly(browser, tmp_
         assert curve.locator(".scatterlayer .point").count() == 8
         assert lens.locator(".xtick text").all_text_contents() == ["0↔1", "0↔2", "1↔2"]
         assert visit.layout_faults() + visit.faint_text() == []
+        curve.locator(".scatterlayer .point").first.hover(force=True)
+        assert curve.locator(".hovertext .nums").text_content().startswith("0: 4")

@@ -137,6 +137,11 @@ def new_figure(title: str, x: str = "", y: str = "", *, subtitle: str = "", heig
     )
 
 
+def words_alone(title: str, words: str) -> Figure:
+    """A figure with no axes, for a result that has no numbers to draw."""
+    return new_figure(title, subtitle=words, height=100).update_xaxes(visible=False).update_yaxes(visible=False)
+
+
 def new_panels(
     title: str,
     panels: Sequence[str],
@@ -153,8 +158,7 @@ def new_panels(
     `x` and `y` are one axis title for all panels, or one for each. With no panels, the figure says that it is empty.
     """
     if not panels:
-        empty = new_figure(title, subtitle="There is nothing to draw here.", height=100)
-        return empty.update_xaxes(visible=False).update_yaxes(visible=False), []
+        return words_alone(title, "There is nothing to draw here."), []
     columns = min(columns, len(panels))
     rows, gap = math.ceil(len(panels) / columns), 100
     inner_height = rows * panel_height + (rows - 1) * gap

@@ -44,6 +44,9 @@ class _Panel:
 def fitted(figure: go.Figure, width: float, height: float | None = None) -> Fitted:
     """`figure` arranged for `width`. Unless `height` is given, it grows as tall as its panels and labels need."""
     layout, changes = figure.layout.to_plotly_json(), [Settings() for _ in figure.data]
+    if not figure.data and "annotations" not in layout:  # there are only words
+        top = _fit_title(layout, width)
+        return Fitted(layout | {"margin": {"t": top, "b": 0}, "height": math.ceil(height or top + 20)}, changes)
     rows = _rows_of_panels(figure, layout)
     if not rows:
         return Fitted(layout | ({"height": height} if height else {}), changes)
@@ -283,7 +286,7 @@ def _size(markup: str, font: float) -> tuple[float, float]:
 
 
 def wrapped(markup: str, room: float, font: float) -> str:
-    """Plotly's markup with line breaks where `room` ends: at a space if there is one, never in a tag or an entity."""
+    """Plotly's markup with line breaks where `room` ends: at a space or an underscore, never in a tag or an entity."""
     most, lines = max(4, int(room / (_LETTER * font))), []
     for given in markup.split("<br>"):
         line: list[str] = []
@@ -291,7 +294,8 @@ def wrapped(markup: str, room: float, font: float) -> str:
             line.append(piece)
             if _letters("".join(line)) > most:
                 space = max((at for at, each in enumerate(line) if each == " "), default=0)
-                lines.append("".join(line[: space or -1]))
-                line = line[space + 1 :] if space else line[-1:]
+                end = space or max((at for at, each in enumerate(line[:-1], 1) if each == "_"), default=-1)
+                lines.append("".join(line[:end]))
+                line = line[space + 1 :] if space else line[end:]
         lines.append("".join(line))
     return "<br>".join(lines)

@@ -114,6 +114,8 @@ def add_program(page: Page, found: Explanation, sequence: Any) -> None:
         shortest = found.failures.sort_values("sequence", key=lambda column: column.map(len)).head(_SHOWN_FAILURES)
         table = shortest.map(spelled).set_axis(["Input", "The model's outputs", "The program's"], axis=1)
         caption = f"They differ on {len(found.failures):,} of the held-out inputs. These are the shortest."
+        if found.model.adapter.autoregressive:
+            caption += " At each place the program goes on from the model's earlier outputs, even if those are wrong."
         page.section("Where the program and the model differ").table(table, caption)
 
 

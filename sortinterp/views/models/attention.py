@@ -222,8 +222,8 @@ def _patterns(model: AdaptedModel, batch: Batch) -> Patterns:
     return np.hstack([as_array(pattern) for pattern in run(model, batch, names)[1].values()])
 
 
-def head_names(model: AdaptedModel) -> list[str]:
-    return [f"layer {layer}, head {head}" for layer, head in head_labels(model)]
+def head_names(model: AdaptedModel, *, short: bool = False) -> list[str]:
+    return [f"L{layer} H{head}" if short else f"layer {layer}, head {head}" for layer, head in head_labels(model)]
 
 
 def is_causal(model: AdaptedModel) -> bool:

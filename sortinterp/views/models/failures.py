@@ -18,7 +18,7 @@ from sortinterp.views.core.theme import text
 from sortinterp.views.models.attention import attention_patterns, head_names
 
 _MOST_LOOPS = 10
-_MOST_COLUMNS = 20
+_MOST_OUTPUTS, _MOST_COLUMNS = 12, 20  # as many as a phone has room to write in, and to label
 
 
 def failures(found: Failures | SequenceFailures, *, example: int = 0) -> Figure:
@@ -46,8 +46,8 @@ def _failing_input(found: SequenceFailures, example: int) -> Figure:
     if judge.mistake(items) != mistake:
         raise ValueError("the model's weights or hooks have changed since it made this error. Call failures again.")
     wrong = mistake.first_wrong
-    first = max(0, min(wrong - _MOST_COLUMNS // 2, len(mistake.right) - _MOST_COLUMNS))
-    grids = [_answers(mistake, range(first, min(first + _MOST_COLUMNS, len(mistake.right))))]
+    first = max(0, min(wrong - _MOST_OUTPUTS // 2, len(mistake.right) - _MOST_OUTPUTS))
+    grids = [_answers(mistake, range(first, min(first + _MOST_OUTPUTS, len(mistake.right))))]
     if judge.model.has_network and judge.model.network.architecture.n_layers:
         grids.append(_attention(judge, items, wrong))
     subtitle = f"The input is {spelled(mistake.input)}." + (f" In it, {condition}." if condition else "")
@@ -56,13 +56,14 @@ def _failing_input(found: SequenceFailures, example: int) -> Figure:
     frame = {"x0": wrong - first - 0.5, "x1": wrong - first + 0.5, "y0": -0.5, "y1": 1.5}
     figure.add_shape(type="rect", **frame, line={"color": theme.VERMILION, "width": 3}, row=1, col=1)
     figure.data[0].update(hoverinfo="skip", hovertemplate=None)
+    figure.update_xaxes(tickfont_size=10, row=2, col=1)
     return figure.update_coloraxes(showscale=len(grids) > 1)
 
 
 def _answers(mistake: Mistake, positions: range) -> Grid:
     output = [*map(label, mistake.given), *[""] * len(mistake.right)]
     cells = [[label(mistake.right[at]) for at in positions], [output[at] for at in positions]]
-    return Grid(np.zeros((2, len(positions))), positions, ["right answer", "output"], "output position", "", "", cells)
+    return Grid(np.zeros((2, len(positions))), positions, ["right", "given"], "output position", "", "", cells)
 
 
 def _attention(judge: SequenceJudge, items: tuple[int, ...], output: int) -> Grid:
@@ -75,11 +76,12 @@ def _attention(judge: SequenceJudge, items: tuple[int, ...], output: int) -> Gri
     tokens = [label(each) for each in model.adapter.token_labels(batch.tokens[0])]
     title = f"Attention at output {output}, from the token {tokens[query]}"
     cells = np.char.mod("%.2f", weights[:, shown]).tolist()  # more digits would not fit
+    heads = head_names(model, short=True)
     if len(shown) == seen:
-        return Grid(weights, tokens[:seen], head_names(model), "token read", "", title, cells)
+        return Grid(weights, tokens[:seen], heads, "token read", "", title, cells)
     placed = [f"{tokens[at]} at {at - batch.item_positions.start}" for at in shown]
     x = f"the {len(shown)} most attended of {seen} tokens, with their positions"
-    return Grid(weights[:, shown], placed, head_names(model), x, "", title, cells)
+    return Grid(weights[:, shown], placed, heads, x, "", title, cells)
 
 
 def _errors_and_loops(found: Failures) -> Figure:

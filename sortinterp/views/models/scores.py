@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from sortinterp.result import counted, percent
 from sortinterp.views.core import theme
 from sortinterp.views.core.arguments import probe_table
-from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels
+from sortinterp.views.core.figures import Figure, add_line, new_figure, new_panels, words_alone
 from sortinterp.views.core.heatmaps import pivot
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sortinterp.proofs.certificates import Certificate
 
 _SHARES = """accuracy sorted_share order vote_order top1 top2 token_accuracy all_ascending contains_all_inputs
-unique_accuracy unchanged agreement completed proved_share""".split()  # noqa: SIM905
+unique_accuracy unchanged agreement""".split()  # noqa: SIM905
 _PARTS = ("target", "length", "layer", "head")
 _LINES = {
     "accuracy": ("whole answers", theme.BLUE, "solid"),
@@ -30,6 +30,7 @@ _LINES = {
     "token_accuracy_null": ("baseline for tokens: the best answer that ignores the input", theme.GREY, "dot"),
 }
 _MOST_TICKS = 8
+_VERDICTS = {True: "Proved right", False: "A counterexample", None: "Not decided"}
 
 
 def share_bars(figure: Figure, labels: Sequence[str], bars: ArrayLike, diamonds: ArrayLike, names: list[str]) -> Figure:
@@ -42,7 +43,7 @@ def share_bars(figure: Figure, labels: Sequence[str], bars: ArrayLike, diamonds:
         marker = {"symbol": "diamond", "size": 13, "color": theme.VERMILION, "line": {"color": "white", "width": 1}}
         figure.add_scatter(x=diamonds, y=y, mode="markers", name=names[1], marker=marker, **shared)
     figure.update_xaxes(**theme.PERCENT_AXIS).update_yaxes(type="category", autorange="reversed", showgrid=False)
-    return figure.update_layout(height=190 + 42 * len(y))
+    return figure.update_layout(height=figure.layout.margin.t + 106 + 42 * len(y))
 
 
 def _shares(title: str, subtitle: str, parts: Mapping[str, Mapping[Any, Any]]) -> Figure:
@@ -103,4 +104,12 @@ def hypothesis(result: Hypothesis) -> Figure:
 
 
 def certificate(result: Certificate) -> Figure:
-    return _shares("The proof", " ".join(repr(result).split()), {"": vars(result)})
+    """The verdict, with a bar for what was proved. A search proves nothing, and a bar of 0% would read as a score."""
+    title, words = _VERDICTS[result.holds], " ".join(repr(result).split())
+    if result.method == "bounds" or result.completed == 1:
+        name, share = "inputs proved right", result.proved_share
+    elif result.holds is None and result.method != "search":
+        name, share = "proof done", result.completed
+    else:
+        return words_alone(title, words)
+    return share_bars(new_figure(title, "share", subtitle=words), [name], [share], [], ["this model"])

@@ -128,7 +128,10 @@ def _draw_zero_on_log_axis(figure: Figure, positive: pd.Series) -> float:
     """Move the points at 0 to the left of all others, behind a dashed break in the scale. Returns their place."""
     stride = (positive.max() / positive.min()) ** 0.1
     place = positive.min() / stride**2
-    figure.for_each_trace(lambda trace: trace.update(x=[place if at == 0 else at for at in trace.x]))
+    for trace in figure.data:
+        hover = trace.hovertemplate and trace.hovertemplate.replace("%{x}", "%{customdata}")  # the true value
+        trace.update(customdata=trace.x, hovertemplate=hover)
+        trace.update(x=[place if at == 0 else at for at in trace.x])
     figure.add_vline(place * stride, line={"color": theme.GREY, "dash": "dash", "width": 1})
     return place
 

@@ -17,6 +17,7 @@ const RESTYLE = `
     .sortinterp-slider::-webkit-slider-thumb { pointer-events: auto; }
     .sortinterp-slider::-moz-range-thumb { pointer-events: auto; }
   }`;
+const ROOM_FOR_MARGINS = "padding: 0 15px"; // those of CircuitsVis are negative
 
 function append(parent, tag, style, properties = {}) {
   const child = Object.assign(document.createElement(tag), properties);
@@ -56,7 +57,7 @@ function drawLines(element, { tokens, isCausal, lines, heads }) {
       panels.forEach(({ name, attention, colour }, place) => {
         const panel = append(grid, "div", "min-width: 0; max-width: 480px");
         append(panel, "div", "font-weight: 600; text-align: center", { textContent: name });
-        const { id } = append(panel, "div", "", { id: `${element.id}-${number}-${place}` });
+        const { id } = append(panel, "div", ROOM_FOR_MARGINS, { id: `${element.id}-${number}-${place}` });
         const props = { tokens, attention, zoomed: true, maskUpperTri: isCausal, positiveColor: colour };
         CircuitsVis.render(id, CircuitsVis.AttentionPattern, props);
       });
@@ -82,7 +83,7 @@ function drawFrames(element, { unit, frames, props }) {
   });
   const caption = append(controls, "output", "font-weight: 600");
   append(element, "style", "", { textContent: RESTYLE });
-  const stage = append(element, "div", "min-width: 300px; padding: 0 15px", { className: "sortinterp-heads" });
+  const stage = append(element, "div", `min-width: 300px; ${ROOM_FOR_MARGINS}`, { className: "sortinterp-heads" });
 
   // CircuitsVis cannot redraw or remove a view, so each frame is drawn when first shown, and then kept.
   const drawn = new Map();
