@@ -1,7 +1,7 @@
 """The shipped studies, one folder each, and what they share.
 
-Each folder has the same five modules: `design` (the grid), `measures` (the tables, and the models to ship), `claims`
-(verdicts on a paper's claims, or answers to open questions, from the tables alone), `figures` and `page` (the report).
+Each folder has the same five modules: `design` (the grid), `measures` (the tables), `claims` (verdicts on a paper's
+claims, or answers to open questions, from the tables alone), `figures` and `page` (the report).
 """
 
 from __future__ import annotations
@@ -26,4 +26,4 @@ def study_named(name: str) -> Study:
         importlib.import_module(f"{folder}.{part}") for part in ("design", "measures", "claims", "page")
     )
     judge, headline = vars(claims).get("claims", lambda tables: []), vars(design).get("HEADLINE", ())
-    return Study(design.sweeps, measures.tabulate, judge, page.page, measures.pretrained, headline)
+    return Study(design.sweeps, measures.tabulate, judge, page.page, headline)

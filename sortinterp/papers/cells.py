@@ -32,5 +32,5 @@ def between(measure: str, column: str, groups: tuple[pd.DataFrame, pd.DataFrame]
 
 
 def above_null(measure: str, models: pd.DataFrame, column: str, against: str, *rule: Any) -> Finding:
-    """Compare `column` with its null in the same models."""
+    """Compare `column` with its baseline in the same models."""
     return compare(measure, by_seed(models, column), against, by_seed(models, f"{column}_null"), *rule)

@@ -17,10 +17,10 @@ from sortinterp.views.runs.sweeps import add_means, add_null, cell_label, grid_a
 def lines(
     title: str, runs: pd.DataFrame, x: str, x_title: str, scores: Mapping[str, str], by: str, *, log_x: bool = True
 ) -> Figure:
-    """A panel for each of `scores`, with a line for each value of `by`, and its null where the table has one."""
+    """A panel for each of `scores`, with a line for each value of `by`, and its baseline where the table has one."""
     subtitle = "Mean over seeds, with its 95% interval"
     if any(f"{score}_null" in runs for score in scores):
-        subtitle += ". Dotted: the null of the line of that colour"
+        subtitle += ". Dotted: the baseline of the line of that colour"
     figure, places = new_panels(title, list(scores.values()), x_title, subtitle=subtitle)
     for score, place in zip(scores, places, strict=True):
         for index, (value, group) in enumerate(runs.groupby(by)):
@@ -33,8 +33,8 @@ def lines(
 
 
 def dots(title: str, groups: Mapping[str, pd.DataFrame], scores: Mapping[str, str], *, columns: int = 3) -> Figure:
-    """A panel for each of `scores`, with each group's seeds, their mean and its interval, and the null."""
-    subtitle = "A dot for each seed, beside the mean and its 95% interval. Grey bar: the null"
+    """A panel for each of `scores`, with each group's seeds, their mean and its interval, and the baseline."""
+    subtitle = "A dot for each seed, beside the mean and its 95% interval. Grey bar: the baseline"
     figure, places = new_panels(title, list(scores.values()), subtitle=subtitle, columns=columns, panel_height=200)
     for score, place in zip(scores, places, strict=True):
         for index, (name, group) in enumerate(groups.items()):
@@ -52,7 +52,8 @@ def dots(title: str, groups: Mapping[str, pd.DataFrame], scores: Mapping[str, st
                 x=[index + 0.2], y=[mean.value], error_y=interval, marker=centre, hovertemplate=hover, **style
             )
             if f"{score}_null" in group:
-                style |= {"mode": "lines", "line": {"color": theme.GREY, "width": 2}, "hovertemplate": "null %{y:.3f}"}
+                style |= {"mode": "lines", "line": {"color": theme.GREY, "width": 2}}
+                style["hovertemplate"] = "baseline %{y:.3f}"
                 figure.add_scatter(x=[index - 0.35, index + 0.35], y=[group[f"{score}_null"].mean()] * 2, **style)
     names = ["<br>".join(theme.texts(textwrap.wrap(name, 9, break_long_words=False))) for name in groups]
     ticks = {"tickvals": list(range(len(groups))), "ticktext": names, "tickangle": 0}

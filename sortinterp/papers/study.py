@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-import sortinterp as si
 from sortinterp.cores import available_cores
 from sortinterp.files import write_atomically
 from sortinterp.result import Result, counted
@@ -22,7 +21,6 @@ from sortinterp.sweeps.folder import read_marker
 from sortinterp.version import __version__
 
 if TYPE_CHECKING:
-    from sortinterp.models.protocol import AdaptedModel
     from sortinterp.papers.workspace import Workspace
     from sortinterp.studies.claims import Claim
     from sortinterp.views.core.pages import Page
@@ -40,21 +38,6 @@ class Sweep:
 
     kind: str
     grids: Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    """A model to ship, under the name that `load` takes. `run` is the `path` of its row in the result table, if any."""
-
-    name: str
-    description: str
-    model: AdaptedModel
-    run: str | None = None
-
-
-def kept(name: str) -> Pretrained:
-    """A model that ships already, and whose cell has since been trained anew. Its name keeps its weights."""
-    return Pretrained(name, si.pretrained().set_index("name").description[name], si.load(name))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,7 +89,6 @@ class Study:
         tabulate: Measures the trained models, and returns tables by name; the main one is `"results"`.
         claims: From the tables alone to the claims.
         page: Draws the report.
-        pretrained: Picks the models to ship.
         headline: The columns of the results whose means the command prints, for each cell of a sweep's grid.
     """
 
@@ -114,7 +96,6 @@ class Study:
     tabulate: Callable[[Workspace], Mapping[str, pd.DataFrame]]
     claims: Callable[[Tables], Sequence[Claim]]
     page: Callable[[Reproduction], Page]
-    pretrained: Callable[[Reproduction], Sequence[Pretrained]]
     headline: Sequence[str] = ()
 
 

@@ -64,10 +64,11 @@ def results(study: PathLike, *, table: str = "results") -> pd.DataFrame:
 
 
 def pretrained() -> pd.DataFrame:
-    """The models that `load` opens by name, with no network.
+    """The models that `load` opens by name, with no network. A name keeps its weights in every release.
 
     Returns:
-        A row for each: `name`, `kind`, `study`, `description`, and `run`, the `path` of its row in the results.
+        A row for each: `name`, `kind`, the `study` whose run with version 0.1.0 trained it, and `description`. If
+        today's run of that study trains the very same model, `run` is the `path` of its row in the results.
 
     Example:
         >>> si.load(si.pretrained().name[0]).length

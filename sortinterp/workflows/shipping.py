@@ -5,36 +5,42 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from sortinterp.files import PathLike, as_path, write_atomically
-from sortinterp.models.storage import SUFFIX, ModelFile, write_model_file
-from sortinterp.papers import study_named
+from sortinterp.models.storage import SUFFIX, read_model_file
 from sortinterp.papers.study import CLAIMS, STUDY_MARKER, read_study
-from sortinterp.workflows.catalogue import PRETRAINED_COLUMNS, PRETRAINED_TABLE, data_folder
+from sortinterp.workflows.catalogue import PRETRAINED_TABLE, data_folder
 
 
 def ship(folder: PathLike, data: PathLike | None = None) -> Path:
-    """Replace the study's folder in `data` with the tables, provenance and chosen models of a full run."""
+    """Replace a study's tables and provenance in `data` with those of a full run.
+
+    A pretrained model keeps its weights. It loses its `run` if that row of the new results is another model's.
+    """
     done = read_study(as_path(folder))
     if done.provenance["quick"]:
         raise ValueError(f"{folder} holds a quick run. Run the study in full before it is shipped.")
-    study = done.provenance["study"]
-    target = (data_folder() if data is None else as_path(data)) / study
-    chosen = study_named(study).pretrained(done)
+    target = (data_folder() if data is None else as_path(data)) / done.provenance["study"]
 
-    copied = [STUDY_MARKER, *(f"{name}.csv" for name in (*done.tables, CLAIMS))]
-    written = {write_atomically(target / name, (done.folder / name).read_bytes()) for name in copied}
-    for each in chosen:
-        header, tensors = each.model.to_file()
-        without_optimiser = {name: array for name, array in tensors.items() if not name.startswith("state/")}
-        written.add(write_model_file(target / f"{each.name}{SUFFIX}", ModelFile(header, without_optimiser)))
-    rows = [(each.name, each.model.kind, study, each.description, each.run) for each in chosen]
-    listing = pd.DataFrame(rows, columns=PRETRAINED_COLUMNS).to_csv(index=False, lineterminator="\n")
-    written.add(write_atomically(target / PRETRAINED_TABLE, listing))
-    for outdated in {*target.glob("*.csv"), *target.glob(f"*{SUFFIX}")} - written:
+    models = pd.read_csv(target / PRETRAINED_TABLE, dtype=str)
+    for row, model in models.dropna(subset="run").iterrows():
+        if not _have_same_weights(target / f"{model['name']}{SUFFIX}", done.folder / model.run):
+            models.loc[row, "run"] = None
+    written = {write_atomically(target / PRETRAINED_TABLE, models.to_csv(index=False, lineterminator="\n"))}
+    for name in (STUDY_MARKER, *(f"{table}.csv" for table in (*done.tables, CLAIMS))):
+        written.add(write_atomically(target / name, (done.folder / name).read_bytes()))
+    for outdated in set(target.glob("*.csv")) - written:
         outdated.unlink()
     return target
+
+
+def _have_same_weights(shipped: Path, trained: Path) -> bool:
+    if not trained.exists():
+        return False
+    old, new = (read_model_file(path).group() for path in (shipped, trained))
+    return all(np.array_equal(array, new.get(name, ())) for name, array in old.items())
 
 
 if __name__ == "__main__":

@@ -65,10 +65,14 @@ def test_two_seeds_give_measurements_and_no_verdict(tables):
     )
 
 
-def test_the_shipped_step_50_sorter_gives_the_shipped_table(tables):
-    rows = tables["early"].query("l1 == 0 and seed == 0")
-    outputs = si.load("sorter-step50")([PAPER_INPUTS[name] for name in rows.input])
-    assert [" ".join(map(str, output)) for output in outputs] == rows.output.tolist()
+def test_the_early_table_holds_a_sorters_outputs_at_step_50():
+    holder = si.load("sorter-plain")
+    early = holder.snapshots[50] = si.load("sorter-step50")
+    rows = compiled_tables._early_outputs(holder).set_index("input")
+    for name, sequence in PAPER_INPUTS.items():
+        output = early(sequence)
+        assert rows.loc[name].tolist() == [" ".join(map(str, output)), output == sorted(sequence)]
+    assert rows.correct.nunique() == 2
 
 
 def test_the_lens_table_ends_at_the_models_own_accuracy():

@@ -6,7 +6,7 @@ import pytest
 import sortinterp as si
 from sortinterp import cli
 from sortinterp.papers.page import add_claims, add_provenance, opening
-from sortinterp.papers.study import Pretrained, Sweep
+from sortinterp.papers.study import Sweep
 from sortinterp.studies import claims, statistics
 from sortinterp.workflows import catalogue
 from sortinterp.workflows.shipping import ship
@@ -38,9 +38,6 @@ class Toy:
     def claims(self, tables):
         return [claims.number("Thirds", 0.33, statistics.mean(tables["notes"].third), "share")]
 
-    def pretrained(self, done):
-        return [Pretrained("toy-agent", "The first", si.load(done.folder / done.results.path[0]), done.results.path[0])]
-
     def page(self, done):
         page = opening(done, "Toy", ["A toy."], si.views.curve(done.results))
         add_claims(page, done, "A third is one of three.")
@@ -50,7 +47,7 @@ class Toy:
 @pytest.fixture
 def toy(monkeypatch):
     toy = Toy()
-    for part in ("design.sweeps", "measures.tabulate", "measures.pretrained", "claims.claims", "page.page"):
+    for part in ("design.sweeps", "measures.tabulate", "claims.claims", "page.page"):
         monkeypatch.setattr(f"sortinterp.papers.width.{part}", getattr(toy, part.partition(".")[2]))
     return toy
 
@@ -127,20 +124,24 @@ def test_a_folder_in_other_use_is_left_alone(toy, tmp_path, name, content, messa
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: content}
 
 
-def test_what_is_shipped_is_what_the_catalogue_gives(toy, tmp_path, monkeypatch):
+def test_shipping_renews_the_tables_and_keeps_each_models_weights(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "data_folder", lambda: tmp_path / "data")
     si.reproduce("width", tmp_path / "run", quick=True)
     with pytest.raises(ValueError, match="quick run"):
         ship(tmp_path / "run", tmp_path / "data")
-    done = si.reproduce("width", tmp_path / "run")
-    si.reference_agent(3).save(tmp_path / "data" / "width" / "outdated.safetensors")
+    done, target = si.reproduce("width", tmp_path / "run"), tmp_path / "data" / "width"
+    runs = {"same": done.results.path[0], "retrained": done.results.path[1], "dropped": "agents/gone.safetensors"}
+    for name in runs:
+        si.load(done.folder / runs["same"]).save(target / f"{name}.safetensors")
+    pd.DataFrame({"name": list(runs), "run": list(runs.values())}).to_csv(target / "pretrained.csv", index=False)
+    (target / "outdated.csv").touch()
     ship(done.folder, tmp_path / "data")
 
     pd.testing.assert_frame_equal(si.results("width"), done.results)
     assert si.results("width", table="claims").attrs["hardware"] == done.provenance["hardware"]
-    assert si.pretrained().name.tolist() == list(catalogue.pretrained_files()) == ["toy-agent"]
-    assert si.evaluate(si.load("toy-agent")).order == pytest.approx(done.results.order[0])
-    assert not si.load("toy-agent").training.state
+    assert si.pretrained().run.dropna().to_dict() == {0: runs["same"]}
+    assert [si.evaluate(si.load(name)).order for name in runs] == pytest.approx([done.results.order[0]] * 3)
+    assert not (target / "outdated.csv").exists()
 
 
 def test_the_report_names_engines_that_it_pools(toy, tmp_path):

@@ -1,4 +1,4 @@
-"""What the compiled-vs-trained study measures on each sorter, and the sorters that ship."""
+"""What the compiled-vs-trained study measures on each sorter."""
 
 from __future__ import annotations
 
@@ -14,16 +14,13 @@ import sortinterp as si
 from sortinterp.models.loading import open_model
 from sortinterp.papers.compiled.design import (
     EARLY_STEP,
-    LAST_STEP,
     PAPER_INPUTS,
     PAPER_STEP,
-    SPARSE_L1,
     SWEEP,
     THRESHOLD,
 )
-from sortinterp.papers.study import Pretrained, Reproduction
+from sortinterp.papers.study import Reproduction
 from sortinterp.papers.workspace import Workspace
-from sortinterp.result import number
 
 
 def at_step(sorter: si.Sorter, step: int) -> si.Sorter:
@@ -129,24 +126,6 @@ def _low_rank(sorter: si.Sorter) -> pd.DataFrame:
     return table[["rank", "energy", "token_accuracy", "sequence_accuracy"]]
 
 
-def first_seed(done: Reproduction, l1: float) -> tuple[si.Sorter, str]:
-    """The sorter of the lowest seed at a strength, and its path. A rule leaves no room to pick a good one."""
-    path = done.results[done.results.l1 == l1].sort_values("seed").path.iloc[0]
-    return open_model(done.folder / path), path
-
-
-def pretrained(done: Reproduction) -> list[Pretrained]:
-    """The first seed without a penalty and with one. Each description gives the accuracy that the history holds."""
-    (plain, plain_path), (sparse, sparse_path) = first_seed(done, 0), first_seed(done, SPARSE_L1)
-    first_history = done.tables["history"].sort_values("seed").groupby(["l1", "step"]).first()
-
-    def measured(l1: float, step: int) -> str:
-        return f"after {step:,} steps; accuracy {number(first_history.sequence_accuracy[l1, step])} on held-out inputs"
-
-    plain_words = f"The paper's sorter of ten digits, {measured(0, LAST_STEP)}"
-    sparse_words = f"A sorter of ten digits with l1={SPARSE_L1:g}, {measured(SPARSE_L1, LAST_STEP)}"
-    return [
-        Pretrained("sorter-plain", plain_words, plain.stripped(), plain_path),
-        Pretrained("sorter-sparse", sparse_words, sparse.stripped(), sparse_path),
-        Pretrained("sorter-step50", f"sorter-plain {measured(0, EARLY_STEP)}", plain.snapshots[EARLY_STEP]),
-    ]
+def first_seed(done: Reproduction) -> si.Sorter:
+    """The sorter of the lowest seed without a penalty. A rule leaves no room to pick a good one."""
+    return open_model(done.folder / done.results[done.results.l1 == 0].sort_values("seed").path.iloc[0])

@@ -43,7 +43,7 @@ _PAPER_OUTPUTS = {
 
 def page(done: Reproduction) -> Page:
     """The compiled-vs-trained study's report."""
-    sorter, compiled = first_seed(done, 0)[0], compiled_sort()
+    sorter, compiled = first_seed(done), compiled_sort()
     figure = figures.residual_stream(done.tables["history"], done.tables["compiled"].sparsity.mean())
     report = opening(done, _TITLE, _answer(done), figure).note(_FEW_SEEDS)
     add_claims(report, done, _TERMS)

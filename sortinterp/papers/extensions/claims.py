@@ -12,8 +12,8 @@ from sortinterp.studies.answers import HIGHER, LOWER, SAME, Finding, answers_tab
 
 NARROW, WIDE = min(design.SHAPE_WIDTHS), max(design.SHAPE_WIDTHS)
 MECHANISM = {
-    "order_lead": "Order above its null",
-    "top1_lead": "Top-1 above its null",
+    "order_lead": "Order above its baseline",
+    "top1_lead": "Top-1 above its baseline",
     "accuracy_qk_token_only": "Accuracy if keys see only tokens",
     "accuracy_ov_position_only": "Accuracy if values see only positions",
     "donor_accuracy": "Swaps that follow a transplanted row",

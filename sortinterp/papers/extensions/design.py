@@ -76,7 +76,7 @@ def widths_needed(results: pd.DataFrame, length: int) -> pd.Series:
 
 
 def with_shares_kept(compression: pd.DataFrame) -> pd.DataFrame:
-    """Add `accuracy_kept` and `order_kept`: the share, from 0 to 1, of the agent's lead over the null that is left."""
+    """Add `accuracy_kept` and `order_kept`: what is left of the agent's lead over the baseline, from 0 to 1."""
     kept = {}
     for score in ("accuracy", "order"):
         null = compression[f"{score}_null"]

@@ -1,10 +1,9 @@
-"""What the extensions study measures on one agent, its tables of those rows, and the agents that ship."""
+"""What the extensions study measures on one agent, and its tables of those rows."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +20,6 @@ from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS, answers
 from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, recipe_agents
-from sortinterp.papers.study import Pretrained, Reproduction
 from sortinterp.papers.workspace import Workspace
 from sortinterp.training.ppo.runs import initial_agent
 
@@ -133,7 +131,7 @@ def compression(agent: si.Agent) -> list[Row]:
 
 
 def _with_heads_apart(work: Workspace, several: pd.DataFrame, single: pd.DataFrame) -> pd.DataFrame:
-    """Add the nulls of the head measures: those of as many one-head agents, trained apart and joined afterwards."""
+    """Add the baselines of the head measures: those of as many one-head agents, trained apart and joined afterwards."""
     paths, nulls = where(single, length=LENGTH, d_model=WIDTH).sort_values("seed").path, []
     agents = [open_model(work.folder / path) for path in paths]
     for seed, count in zip(several.seed, several.n_heads, strict=True):
@@ -221,40 +219,3 @@ def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
     results = _results(work)
     measured = {"results": results, "teachers": _teachers(work, results), "compression": _compression(work, results)}
     return measured | {"answers": answers(measured), "repairs": _repairs(work, results)}
-
-
-def pretrained(done: Reproduction) -> list[Pretrained]:
-    """The most accurate agent of each cell, with the lowest seed among equals."""
-    recipe = where(done.results, sweep="recipe", d_model=WIDTH)
-    taught = where(done.tables["teachers"], teacher="imitation")
-    cells = {
-        **{f"length{n}": (f"length {n}, by PPO alone", where(recipe, length=n)) for n in design.LENGTHS[1:]},
-        "two-heads": (f"length {LENGTH} with two heads, by PPO alone", where(recipe, n_heads=2)),
-        "imitation": (f"length {LENGTH}, by imitation", where(taught, n_layers=1)),
-        "two-layers": (f"length {LENGTH} with two layers, by imitation", where(taught, n_layers=2)),
-    }
-    trained = [
-        _described(done, name, f"The most accurate of {len(cell)} agents of {words}", design.most_accurate(cell))
-        for name, (words, cell) in cells.items()
-        if len(cell)
-    ]
-    repairs = done.tables["repairs"]
-    return trained + [_repaired(done, row) for _, row in repairs[repairs.proved & (repairs.length > LENGTH)].iterrows()]
-
-
-def _repaired(done: Reproduction, row: Any) -> Pretrained:
-    name, inputs = f"agent-length{row.length}", math.factorial(row.length) - 1
-    description = f"{name} after repair, so no PPO result: proved right on all {inputs:,} unsorted inputs"
-    return Pretrained(f"{name}-repaired", description, open_model(done.folder / row.path))
-
-
-def _described(done: Reproduction, name: str, rule: str, row: Any) -> Pretrained:
-    inputs = f"all {row.n_inputs:,} inputs" if row.exhaustive else f"{row.n_inputs:,} sampled inputs"
-    if row.get("refuted") == 1 and not row.wrong:
-        inputs += " (but a search finds errors)"
-    description = (
-        f"{rule}: d_model {WIDTH}, seed {row.seed}; {row.wrong:,} wrong of {inputs}, order {row.order:.2f}, "
-        f"top-1 {row.top1:.2f}"
-    )
-    run = row.path if (done.results.path == row.path).any() else None
-    return Pretrained(f"agent-{name}", description, open_model(done.folder / row.path), run)

@@ -42,7 +42,7 @@ _TERMS = (
     "show that an agent is perfect. Order is the share of pairs of items that the last row of attention ranks by size, "
     "rising or falling; it does not see an order that is held in the values. A gap is the step between two "
     "neighbours' weights in that row, against its direction, and top-1 is the share of swaps at the largest. "
-    "Width is d_model, and d_head is the width of a head. A null is "
+    "Width is d_model, and d_head is the width of a head. A baseline is "
     "what a score is without the effect that it measures."
 )
 
@@ -154,7 +154,7 @@ def _heads(report: Page, done: Reproduction) -> None:
         "putting its mean output in its place. Division is how many more choices change if the most needed head is "
         "removed for each swap, and not one head for all swaps: it is zero for copies, and for one head that does "
         "everything. Both orientations means that attention rises with the token in one head and falls in another. "
-        "Heads differ by chance too, so the null is an agent joined from one-head agents that were trained apart."
+        "Heads differ by chance too, so the baseline is an agent joined from one-head agents that were trained apart."
     )
     add_answers(report, done, "heads")
     agents = done.results[done.results.n_heads > 1]
@@ -174,8 +174,8 @@ def _heads(report: Page, done: Reproduction) -> None:
 def _compression(report: Page, done: Reproduction) -> None:
     report.section("Pruning and quantisation").paragraph(
         f"The accurate agents of length {LENGTH} were compressed matrix by matrix, with no retraining. Kept is the "
-        "share of an agent's lead over the null that is left, averaged over the levels shown. The null is a random "
-        "swap for accuracy, and untrained agents for order. At any level, a wide agent has more weights left."
+        "share of an agent's lead over the baseline that is left, averaged over the levels shown. The baseline is a "
+        "random swap for accuracy, and untrained agents for order. At any level, a wide agent has more weights left."
     )
     add_answers(report, done, "compression")
     scores = {name: SCORES[name] for name in ("accuracy", "order")}
@@ -193,7 +193,7 @@ def _width(report: Page, done: Reproduction, *, main_figure_shown: bool) -> None
         "Adam moves a weight by "
         "about the learning rate, so a table that sums over more weights may move faster; that is measured in "
         "one update of every 200. A rank is the exponential "
-        "of the entropy of a centred table's singular values; its null is the same agent before training."
+        "of the entropy of a centred table's singular values; its baseline is the same agent before training."
     )
     add_answers(report, done, "width")
     shapes = where(done.results, sweep="shapes")

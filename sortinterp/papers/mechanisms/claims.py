@@ -68,7 +68,7 @@ def _width(training: pd.DataFrame) -> Questions:
 
         halfway = learnt(stages[stages.path.isin(good.path)]).sort_values("step").drop_duplicates("path")
         early = {name: _lead(halfway, name) / _lead(good, name) for name in ORDERS}
-        measure = f"Share of the final lead over the null at half of the accuracy, length {length}, votes"
+        measure = f"Share of the final lead over the baseline at half of the accuracy, length {length}, votes"
         first.append(compare(measure, early["vote_order"], "attention", early["order"], HIGHER))
     return {
         "Does width only move the order into attention?": moves,
@@ -146,7 +146,7 @@ def _tasks(agents: pd.DataFrame) -> Questions:
         for column, measure, null in [("order", "Order", UNTRAINED), ("top1", "Top-1", RANDOM_SWAP)]:
             survive.append(above_null(f"{measure}, {name}", cell, column, null, HIGHER))
             lead, plain_lead = _lead(cell, column), _lead(plain, column)
-            as_clear.append(compare(f"{measure} above its null, {name}", lead, PLAIN, plain_lead, SAME))
+            as_clear.append(compare(f"{measure} above its baseline, {name}", lead, PLAIN, plain_lead, SAME))
     return {
         "Do both observations survive any swaps, noise, hidden items and two layers?": survive,
         "Are they as clear there as on the paper's task?": as_clear,

@@ -18,13 +18,13 @@ from sortinterp.views.core.figures import Figure, new_figure, new_panels
 from sortinterp.views.runs.sweeps import add_means, add_null, compact, grid_axis
 
 RUNGS = ("named rule", "weighted rule", "local", "linear", "linear by last item", "votes")
-_INTERVALS = "Mean over seeds, with its 95% interval. Dotted: the null"
+_INTERVALS = "Mean over seeds, with its 95% interval. Dotted: the baseline"
 
 
 def _curves(
     title: str, subtitle: str, panels: dict[str, pd.DataFrame], x: str, x_title: str, scores: dict[str, str]
 ) -> Figure:
-    """A panel for each group of models, with a line for each score, and its null."""
+    """A panel for each group of models, with a line for each score, and its baseline."""
     if not panels:  # as in a quick run that happens to train no accurate agent
         return new_figure(title, subtitle="This run has no model to draw here")
     figure, places = new_panels(title, list(panels), x_title, "Share", subtitle=subtitle, columns=2, share_y=True)
@@ -98,7 +98,7 @@ def rules_table(tables: Tables) -> pd.DataFrame:
             "With a short description": statistics.share(group.is_short).text(".0%"),
             "Best short description": statistics.mean(group.agreement).text(".0%"),
             "Best named rule": statistics.mean(group["named rule"]).text(".0%"),
-            "Null": f"{group.agreement_null.mean():.0%}",
+            "Baseline": f"{group.agreement_null.mean():.0%}",
             "Nearest named rule (agents that it fits)": "; ".join(
                 f"{rule}: {count} ({where(group, rule=rule).is_named.sum():.0f})"
                 for rule, count in group.rule.value_counts().items()

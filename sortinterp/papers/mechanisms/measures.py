@@ -1,4 +1,4 @@
-"""What the mechanisms study measures, with public functions alone, and the models that ship."""
+"""What the mechanisms study measures, with public functions alone."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.mechanisms import design, generating
 from sortinterp.papers.mechanisms.claims import answers
 from sortinterp.papers.mechanisms.design import LONG, SHORT, STEPS_BEFORE_GROWING, WIDTH, folder
-from sortinterp.papers.study import Pretrained, Reproduction, kept
 from sortinterp.papers.workspace import Workspace
-from sortinterp.result import number
 from sortinterp.training.ppo.settings import LONG_SEQUENCES
 
 Row = dict[str, Any]
@@ -216,26 +214,3 @@ def tabulate(work: Workspace) -> dict[str, pd.DataFrame]:
         "gaps": _gaps(work),
     }
     return measured | {"answers": answers(measured)}
-
-
-_SHIPPED_AGENTS = {
-    "any swaps": "any-swaps",
-    "noise": "noisy",
-    "hidden items": "hidden",
-    "two layers": "two-layers-reward",
-}
-_KEPT_SORTERS = ("sorter-small", "sorter-100-values", "sorter-autoregressive", "sorter-two-tasks")
-
-
-def pretrained(done: Reproduction) -> list[Pretrained]:
-    """The most accurate agent of some tasks, with the lowest seed among equals; and the sorters of an earlier run."""
-    chosen = []
-    for cell, name in _SHIPPED_AGENTS.items():
-        agents = where(done.results, sweep="task", cell=cell)
-        row = agents.sort_values(["accuracy", "seed"], ascending=[False, True]).iloc[0]
-        description = (
-            f"The most accurate of {len(agents)} agents of length {row.length} with {cell}: "
-            f"d_model {row.d_model}, seed {row.seed}; accuracy {number(row.accuracy)}"
-        )
-        chosen.append(Pretrained(f"agent-{name}", description, open_model(done.folder / row.path), row.path))
-    return [*chosen, *map(kept, _KEPT_SORTERS)]

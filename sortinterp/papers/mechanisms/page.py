@@ -29,7 +29,7 @@ _TERMS = (
     "sorted; accurate means 99% or more. Order in attention is the share of pairs of items that the last row of "
     "attention ranks by size. A one-layer agent is exactly a table of votes, which each item casts from its position "
     "for each swap. Order in the votes is the same share for that table's leading component, so it also sees an "
-    f"order that is held in the values. Wide means a d_model above {WIDE_ABOVE}. A null is what a score is without "
+    f"order that is held in the values. Wide means a d_model above {WIDE_ABOVE}. A baseline is what a score is without "
     "the effect that it measures."
 )
 
@@ -68,7 +68,7 @@ def _algorithms(report: Page, done: Reproduction) -> None:
         "Each accurate agent is set against a ladder of programs. A named rule, such as “greatest left item”, picks "
         "one of the correct swaps and has no fitted number. The next four rungs hold more and more numbers, fitted to "
         "the agent's choices. Those five are the short descriptions; the votes are exact, but not short. Agreement is "
-        "the share of held-out inputs on which a program makes the agent's move, and its null is a random correct "
+        "the share of held-out inputs on which a program makes the agent's move, and its baseline is a random correct "
         "swap. A description fits if it agrees on 90%, and sorts within five points of the agent's share of starts."
     ).paragraph(
         "The sparse reward is the width paper's. The shaped reward, of the recipe for long sequences, pays for each "

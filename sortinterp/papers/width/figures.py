@@ -64,7 +64,7 @@ def _accurate_and_all(figure: Figure, runs: pd.DataFrame, score: str, place: Map
 def accuracy(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         _by_duration(figure, group, score, **place)
-        add_null(figure, group, _X, "accuracy_null", "Null: a random swap", **place)
+        add_null(figure, group, _X, "accuracy_null", "Baseline: a random swap", **place)
 
     return _panels(runs, "Figure 1. Accuracy against width", _MEANS, {"accuracy": "Accuracy"}, draw)
 
@@ -80,7 +80,7 @@ def perfect_share(runs: pd.DataFrame) -> Figure:
 
 def _against_untrained(figure: Figure, runs: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
     _accurate_and_all(figure, runs, score, place)
-    add_null(figure, runs, _X, f"{score}_null", "Null: untrained agents", **place)
+    add_null(figure, runs, _X, f"{score}_null", "Baseline: untrained agents", **place)
 
 
 def order(runs: pd.DataFrame) -> Figure:
@@ -96,7 +96,7 @@ def vote_order(runs: pd.DataFrame) -> Figure:
 def top_k(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         _accurate_and_all(figure, group, score, place)
-        null, name = f"{score}_null", "Null: a random correct swap"
+        null, name = f"{score}_null", "Baseline: a random correct swap"
         add_null(figure, _accurate_only(group, [null]), _X, null, f"{name} (accurate)", colour=theme.BLUE, **place)
         add_null(figure, group, _X, null, f"{name} (all)", colour=theme.ORANGE, **place)
 
@@ -107,11 +107,11 @@ def top_k(runs: pd.DataFrame) -> Figure:
 def top_k_above_null(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         _accurate_and_all(figure, group, score, place)
-        add_null(figure, group.assign(zero=0), _X, "zero", "Null: a random correct swap", **place)
+        add_null(figure, group.assign(zero=0), _X, "zero", "Baseline: a random correct swap", **place)
 
     excess = runs.assign(top1=runs.top1 - runs.top1_null, top2=runs.top2 - runs.top2_null)
-    scores = {"top1": "Top-1 minus its null", "top2": "Top-2 minus its null"}
-    return _panels(excess, "Top-k above its null", _pooled(runs, _COUNTS), scores, draw)
+    scores = {"top1": "Top-1 minus its baseline", "top2": "Top-2 minus its baseline"}
+    return _panels(excess, "Top-k above its baseline", _pooled(runs, _COUNTS), scores, draw)
 
 
 def top1_against_order(runs: pd.DataFrame) -> Figure:
@@ -119,7 +119,7 @@ def top1_against_order(runs: pd.DataFrame) -> Figure:
     subtitle = _pooled(
         runs,
         f"One fit to all {len(runs)} agents, of every width and length: r² = {line.r2.value:.2f} "
-        f"({line.r2.low:.2f} to {line.r2.high:.2f}), and {null.r2.value:.2f} for the null",
+        f"({line.r2.low:.2f} to {line.r2.high:.2f}), and {null.r2.value:.2f} for the baseline",
     )
     title = "Figure 4. Top-1 against order"
     figure = new_figure(title, in_words("order"), in_words("top1"), subtitle=subtitle, height=500)
@@ -132,7 +132,7 @@ def top1_against_order(runs: pd.DataFrame) -> Figure:
     band = line.band(span)
     name = "Fit, with its 95% band"
     add_line(figure, span, band.value, name, low=band.low, high=band.high, colour=theme.INK, markers=False)
-    name = "Null: the fit for a random correct swap"
+    name = "Baseline: the fit for a random correct swap"
     add_line(figure, span, null.band(span).value, name, colour=theme.GREY, dash="dot", markers=False)
     return figure
 
@@ -140,7 +140,7 @@ def top1_against_order(runs: pd.DataFrame) -> Figure:
 def reversed_share(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         add_means(figure, group, _X, score, "Attention falls with the token", shares=True, **place)
-        add_null(figure, group.assign(half=0.5), _X, "half", "Null: either direction alike", **place)
+        add_null(figure, group.assign(half=0.5), _X, "half", "Baseline: either direction alike", **place)
 
     table, scores = runs.assign(falls=runs.orientation < 0), {"falls": "Share of agents"}
     subtitle = _pooled(runs, "All agents, with Wilson's 95% interval")
@@ -164,7 +164,7 @@ def failure_modes(runs: pd.DataFrame) -> Figure:
     def draw(figure: Figure, group: pd.DataFrame, score: str, place: dict[str, Any]) -> None:
         add_means(figure, group, _X, score, "Agents", within="steps", counts=score != "looping", **place)
         if score == "largest_gap":
-            add_null(figure, group, _X, "largest_gap_null", "Null: a random wrong swap", **place)
+            add_null(figure, group, _X, "largest_gap_null", "Baseline: a random wrong swap", **place)
 
     scores = {
         "looping": "Starts that end in a loop",

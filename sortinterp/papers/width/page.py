@@ -50,7 +50,7 @@ def page(done: Reproduction) -> Page:
     """The width study's report, with the paper's eight figures and two tables."""
     runs = done.results
     caption = (
-        "A null is what a score is without the effect that it measures. Order's is above one half, since either "
+        "A baseline is what a score is without the effect that it measures. Order's is above one half, since either "
         "direction counts. Order sees attention alone: an agent may hold the order in its values instead."
     )
     report = opening(done, "Does width build a better world model?", _answer(runs), figures.order(runs), caption)
@@ -125,12 +125,12 @@ def _add_observations(report: Page, runs: pd.DataFrame) -> None:
         report.paragraph(_order_in_votes(runs[agents.accurate])).view(figures.vote_order(runs))
 
     report.section("Observation 2: the largest gap").paragraph(
-        "If attention is ordered, every correct swap sits at one of the larger gaps. So the null here is a correct "
-        "swap chosen at random, and the observation says something only above it. The paper gives no null."
+        "If attention is ordered, every correct swap sits at one of the larger gaps. So the baseline here is a correct "
+        "swap chosen at random, and the observation says something only above it. The paper gives no baseline."
     )
     report.view(figures.top_k(runs))
     report.table(_top_k_table(agents), "Table 2. Accurate agents, pooled over widths and numbers of steps")
-    caption = "The null also rises with order, so the slope alone does not show that agents use the largest gap more."
+    caption = "The baseline also rises with order, so the slope does not show that agents use the largest gap more."
     rising = agents.top1_against_order("top1_null").slope.is_positive
     report.view(figures.top_k_above_null(runs)).view(figures.top1_against_order(runs), caption if rising else "")
 
@@ -164,7 +164,7 @@ def _top_k_table(agents: Agents) -> pd.DataFrame:
         group = agents.of_length[length] & agents.accurate
         ours, null = (agents.mean(agents.runs[name], group) for name in (score, f"{score}_null"))
         rows.append((length, f"Top-{score[-1]}", f"{paper:.1%}", ours.text(".1%"), null.text(".1%"), ours.count))
-    columns = ["Length", "Score", "Paper", "Ours (95% interval)", "Null", "Agents"]
+    columns = ["Length", "Score", "Paper", "Ours (95% interval)", "Baseline", "Agents"]
     return pd.DataFrame(rows, columns=columns).query("Agents > 0")
 
 
@@ -206,7 +206,7 @@ def _add_causes_and_failures(report: Page, runs: pd.DataFrame) -> None:
         "positions, and an agent that is given the attention row of another input makes that input's swap. QK is "
         "the table of attention scores, and OV that of what each attended position adds to each swap's logit."
     )
-    null = "accuracy_null", "Null: a random swap"
+    null = "accuracy_null", "Baseline: a random swap"
     report.view(figures.alterations(runs, "Keeping one path of QK or of OV", _PATHS, null))
     report.view(figures.alterations(runs, "Replacing the last row of attention", _ROWS, null))
     report.section("Failures").paragraph(
