@@ -68,7 +68,7 @@ class Judge(ABC):
 
     @abstractmethod
     def starts(self, generator: np.random.Generator) -> list[Indices]:
-        """The allowed inputs that a search starts from, in a batch for each length."""
+        """The allowed inputs that a search starts from, in batches of one length."""
 
     @abstractmethod
     def neighbours(self, generator: np.random.Generator, inputs: Indices, count: int) -> Int[np.ndarray, "_ length"]:
@@ -206,8 +206,15 @@ class SequenceJudge(Judge):
             yield from self.task.inputs(length).chunks(_CHUNK_ITEMS // length)
 
     def starts(self, generator: np.random.Generator) -> list[Indices]:
-        lengths = self.task.lengths_drawn
-        return [self.task.draw(generator, math.ceil(self.effort.draws / len(lengths)), length) for length in lengths]
+        """A claim is about every input, so uniform draws join those of a task with a distribution of its own."""
+        task = self.task
+        count = math.ceil(self.effort.draws / len(task.lengths_drawn))
+        drawn = [task.draw(generator, count, length) for length in task.lengths_drawn]
+        if not task.is_uniform:
+            count = math.ceil(self.effort.draws / len(task.lengths))
+            uniform = (task.inputs(length).sample(generator, count) for length in task.lengths)
+            drawn += [allowed for inputs in uniform if len(allowed := inputs[task.allows(inputs)])]
+        return drawn
 
     def neighbours(self, generator: np.random.Generator, inputs: Indices, count: int) -> Int[np.ndarray, "_ length"]:
         """One item takes a new value: any, one near its own, one near another item's, or the other's in exchange."""

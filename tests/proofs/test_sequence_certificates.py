@@ -89,6 +89,13 @@ def test_inputs_outside_the_task_are_left_out_and_those_outside_the_sampler_are_
     assert (found.checked, found.proved_share) == (10, 0.9)
 
 
+def test_a_search_finds_errors_far_from_the_samplers_inputs():
+    task = si.SequenceTask(length=12, vocab=30, sampler=[[0] * 12, [1] * 12])
+    found = si.certify(faulty_sorter(task, lambda items: items.min(axis=1) > 2), method="search")
+    assert found.holds is False
+    assert min(found.counterexample) > 2
+
+
 def test_a_search_follows_the_margin_to_errors_that_samples_miss():
     task = si.SequenceTask(length=8, vocab=30, unique=True)
 
