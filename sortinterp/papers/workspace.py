@@ -23,6 +23,7 @@ from sortinterp.sweeps.records import scores_stamp
 from sortinterp.sweeps.sweep import Resources
 
 Job = Callable[[], Any]
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

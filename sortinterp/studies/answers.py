@@ -17,11 +17,13 @@ YES, NO, PARTLY = "Yes", "No", "Partly"
 
 _SIDES = ("value", "reference")
 FEWEST_SEEDS = 5
-MARGINS = {"share": TOLERANCES["share"], "cosine": 0.05, "rank": 0.25, "ratio": math.log2(1.5)}
+SHARES = ("share", "flag")  # a flag is the share of models for which something holds
+MARGINS = dict.fromkeys(SHARES, TOLERANCES["share"]) | {"cosine": 0.05, "rank": 0.25, "ratio": math.log2(1.5)}
 
 RULE = (
     "The rule was fixed before the run. Each finding compares two measurements seed by seed, with a 95% bootstrap "
-    "interval of the difference. Not tested: fewer than five seeds have both. Same: the whole interval lies within a "
+    "interval of the difference; for a share of models on which all seeds agree, Wilson's bound takes its place. "
+    "Not tested: fewer than five seeds have both. Same: the whole interval lies within a "
     "margin of zero, which is 5 points for a share, 0.05 for a cosine, 0.25 for a rank and a factor of 1.5 for a "
     "ratio. Otherwise Higher or Lower if the interval excludes zero, and Unclear if it does not. Each question names "
     "the findings that decide it, and what each must be. Yes: all are. No: some clearly are not, and none is. Partly: "
@@ -63,7 +65,15 @@ def compare(
         both = both.map(math.log2).astype(float)
     means = 2 ** both.mean() if scale == "ratio" else both.mean()
     difference = statistics.mean(both.value - both.reference) if len(both) else Estimate()
+    if scale == "flag" and difference.low == difference.high:
+        difference = _allowing_for_other_seeds(difference)
     return Finding(measure, against, scale, means["value"], means["reference"], difference, needed)
+
+
+def _allowing_for_other_seeds(difference: Estimate) -> Estimate:
+    """Seeds that all agree give the bootstrap nothing to vary. Yet a share of seeds, up to Wilson's bound, may not."""
+    unlike, value = statistics.share([False] * difference.count).high, difference.value
+    return Estimate(value, value - unlike * (1 + value), value + unlike * (1 - value), difference.count)
 
 
 def answer(findings: Collection[Finding]) -> str:
@@ -92,7 +102,7 @@ def answers_table(topics: Mapping[str, Mapping[str, Sequence[Finding]]]) -> pd.D
 
 
 def _level(value: float, scale: str) -> str:
-    if scale != "share":
+    if scale not in SHARES:
         return f"{value:.3g}" if scale == "ratio" else f"{value:.2f}"
     return ">99.9%" if 0.9995 <= value < 1 else f"{value:.1%}"
 
@@ -100,7 +110,7 @@ def _level(value: float, scale: str) -> str:
 def _change(value: float, scale: str) -> str:
     if scale == "ratio":
         return f"\N{MULTIPLICATION SIGN}{2**value:.3g}"
-    return f"{100 * value:+.1f}" if scale == "share" else f"{value:+.2f}"
+    return f"{100 * value:+.1f}" if scale in SHARES else f"{value:+.2f}"
 
 
 def readable(answers: pd.DataFrame) -> pd.DataFrame:

@@ -93,7 +93,9 @@ def test_a_compiled_successor_sort_gets_its_program_and_follows_every_change():
     task = si.SequenceTask(length=4, vocab=8, unique=True, autoregressive=True, separator=True, bos=True)
     compiled = si.rasp.compile(si.rasp.successor_sort(task))
     assert generating.decompiled(si.explain(compiled))["program"] == "successor"
-    assert generating.next_output(compiled) == 1
+    following = generating.next_output(compiled)
+    assert following["next"] == 1
+    assert 0.3 < following["next_null"] < 0.5  # the expected item is among four of eight others half of the time
 
 
 def test_a_fit_in_a_subspace_is_no_program():
@@ -144,6 +146,7 @@ def test_a_sorter_of_small_gaps_errs_on_uniform_inputs_and_no_more_is_proved_tha
     row = generating.trained_on_gaps(design.SMALL_GAPS, 100)
     assert set(row) == set(generating.GAP_COLUMNS)
     assert row["clustered_errors"] < row["errors"] <= 1.01 - row["proved"]
+    assert min(row["wide_errors"], row["seen_errors"]) > row["clustered_errors"]
     with_a_wide_gap = 5 * math.comb(21, 6) - 10 * math.comb(10, 6)  # by inclusion and exclusion over the five gaps
     assert row["wide_null"] == pytest.approx(with_a_wide_gap / math.comb(32, 6), abs=0.005)
 

@@ -43,6 +43,16 @@ def test_an_answer_follows_its_deciding_findings(findings, expected):
     assert answers.answer(findings) == expected
 
 
+@pytest.mark.parametrize(
+    ("flag", "reference", "interval", "verdict"),
+    [(0, 0, (-0.2775, 0.2775), "Unclear"), (1, 0, (0.445, 1), "Higher"), (0, 1, (-1, -0.445), "Lower")],
+)
+def test_ten_seeds_that_agree_on_a_flag_leave_room_for_others(flag, reference, interval, verdict):
+    made = compare("a", pd.Series([flag] * 10), "b", pd.Series([reference] * 10), scale="flag")
+    assert (made.difference.low, made.difference.high) == pytest.approx(interval, abs=1e-3)  # Tango's score interval
+    assert made.verdict == verdict
+
+
 def test_seeds_are_paired_by_label():
     values = pd.Series(np.linspace(0, 1, 10))
     made = compare("a", (values + 0.1)[::-1], "b", values.drop(3))

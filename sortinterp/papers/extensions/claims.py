@@ -104,9 +104,9 @@ def _heads(results: pd.DataFrame) -> Findings:
             (f"Accuracy of the best of {count} heads alone", "accuracy_best_alone", "all heads", "accuracy", LOWER),
             (f"Division of the swaps among {count} heads", "division", _APART, "division_null", HIGHER),
             (f"Accuracy without the least needed of {count}", "accuracy_without_least", "all heads", "accuracy", None),
-            (f"Agents of {count} heads with both orientations", "opposed", _APART, "opposed_null", None),
         ]:
             yield compare(measure, by_seed(cell, column), against, by_seed(cell, reference), needed)
+        yield above_null(f"Agents of {count} heads with both orientations", cell, "opposed", _APART, None, "flag")
         yield between(
             f"Order of the best of {count} heads", "order", (cell, where(base, n_heads=1)), "a one-head agent"
         )

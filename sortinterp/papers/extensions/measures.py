@@ -20,10 +20,9 @@ from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.extensions import design
 from sortinterp.papers.extensions.claims import RANKS, answers
 from sortinterp.papers.extensions.design import LENGTH, LEVELS, WATCHED_UPDATES, WIDTH, recipe_agents
-from sortinterp.papers.workspace import Workspace
+from sortinterp.papers.workspace import Row, Workspace
 from sortinterp.training.ppo.runs import initial_agent
 
-Row = dict[str, Any]
 SAMPLES = 4096  # the inputs of the causal tests and ablations
 HEAD_COLUMNS = ("accuracy_best_alone", "accuracy_without_least", "division", "opposed")
 _HEAD_NULLS = [f"{name}_null" for name in HEAD_COLUMNS]

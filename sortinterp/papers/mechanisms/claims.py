@@ -37,7 +37,7 @@ def answers(tables: Tables) -> pd.DataFrame:
 def _most(measure: str, models: pd.DataFrame, column: str) -> Finding:
     """Whether a flag holds for more of the models than not."""
     share = by_seed(models, column)
-    return compare(measure, share, "the rest", 1 - share, HIGHER)
+    return compare(measure, share, "the rest", 1 - share, HIGHER, "flag")
 
 
 def _whole_grids(agents: pd.DataFrame) -> dict[int, pd.DataFrame]:
@@ -122,7 +122,7 @@ def _choices(results: pd.DataFrame, mask: pd.DataFrame) -> Questions:
     for name in design.CHOICES:
         if name != OURS:
             theirs = by_seed(with_choice(results, name, PERFECT_CELL), "perfect")
-            perfect.append(compare(f"Perfect agents with {name}", theirs, OURS, ours, SAME))
+            perfect.append(compare(f"Perfect agents with {name}", theirs, OURS, ours, SAME, "flag"))
         good = accurate(with_choice(results, name, PLATEAU_CELL))
         values, reference = (by_seed(good, "order", d_model=width) for width in (wide, narrow))
         rising.append(compare(f"Order with {name}, width {wide}", values, f"width {narrow}", reference, HIGHER))
@@ -231,8 +231,8 @@ def _generating(sorters: pd.DataFrame) -> Questions:
             for name, cell in cells.items()
             if name not in distinct
         ],
-        "Do they follow a changed last output more often than untrained sorters?": [
-            above_null(f"{follows}, {name}", cell, "next", "untrained", HIGHER) for name, cell in cells.items()
+        "Do they follow a changed last output, by reading their input?": [
+            above_null(f"{follows}, {name}", cell, "next", "given other items", HIGHER) for name, cell in cells.items()
         ],
         "Do repeats and a second layer each make them follow it less?": [
             between(f"{follows}, repeats", "next", by_repeats, "no repeats", LOWER),
@@ -243,19 +243,20 @@ def _generating(sorters: pd.DataFrame) -> Questions:
 
 def _gaps(sorters: pd.DataFrame) -> Questions:
     """We predict that small gaps bring suppression, and that the larger gaps of uniform inputs bring a split."""
+    sorters = sorters.assign(unproved=(1 - sorters.proved).clip(lower=design.LEAST_UNPROVED))
     cells = {name: where(sorters, cell=name) for name in design.WINDOWS}
     small, mixed, uniform = design.SMALL_GAPS, design.MIXED_GAPS, design.UNIFORM
 
     def against_uniform(measure: str, column: str, cell: str, *rule: str | None) -> Finding:
         return between(f"{measure}, trained on {cell}", column, (cells[cell], cells[uniform]), uniform, *rule)
 
-    splits, suppresses, proved = "Heads split the values", "One head suppresses", "Share of all inputs that is proved"
+    splits, suppresses, unproved = "Heads split the values", "One head suppresses", "Share of inputs left unproved"
     return {
         "Do small gaps in training turn a split of the values into copy suppression?": [
-            against_uniform(splits, "splits", small, LOWER),
-            against_uniform(suppresses, "suppresses", small, HIGHER),
-            above_null(f"{splits}, trained on {uniform}", cells[uniform], "splits", "untrained"),
-            above_null(f"{suppresses}, trained on {small}", cells[small], "suppresses", "untrained"),
+            against_uniform(splits, "splits", small, LOWER, "flag"),
+            against_uniform(suppresses, "suppresses", small, HIGHER, "flag"),
+            _most(f"{suppresses}, trained on {small}", cells[small], "suppresses"),
+            above_null(f"{splits}, trained on {uniform}", cells[uniform], "splits", "untrained", None, "flag"),
         ],
         "Do small gaps in training bring more errors on uniform inputs, and fewer on clustered ones?": [
             against_uniform("Error rate on uniform inputs", "errors", small, HIGHER, "ratio"),
@@ -274,7 +275,7 @@ def _gaps(sorters: pd.DataFrame) -> Questions:
             for name, cell in cells.items()
         ],
         "Do small gaps in training lower the share that can be proved?": [
-            against_uniform(proved, "proved", small, LOWER)
+            against_uniform(unproved, "unproved", small, HIGHER, "ratio")
         ],
-        "Do mixed gaps raise it?": [against_uniform(proved, "proved", mixed, HIGHER)],
+        "Do mixed gaps raise it?": [against_uniform(unproved, "unproved", mixed, LOWER, "ratio")],
     }

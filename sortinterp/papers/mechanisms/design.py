@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -92,6 +93,8 @@ WINDOWS = {SMALL_GAPS: (12, 12), MIXED_GAPS: (6, 32), UNIFORM: (32, 32)}
 CLEAR_COPYING = 0.5  # a head copies if its `copying` is at least this, and suppresses if it is as far below 0
 MOST_SHARED = 0.25  # two heads split the values if under this share of those that one serves are the other's too
 WIDE_GAP = 12  # no input of a small window has such a gap
+SEEN_GAP = WINDOWS[SMALL_GAPS][1] - GAP_TASK["length"] + 1  # the widest that one can have
+LEAST_UNPROVED = 1 / math.perm(GAP_TASK["vocab"], GAP_TASK["length"])  # one input, so that ratios exist
 PROOF_SECONDS = 3
 
 

@@ -18,6 +18,10 @@ from sortinterp.views.core.figures import Figure, new_figure, new_panels
 from sortinterp.views.runs.sweeps import add_means, add_null, compact, grid_axis
 
 RUNGS = ("named rule", "weighted rule", "local", "linear", "linear by last item", "votes")
+_BY_WIDEST_GAP = {
+    "seen_errors": f"no gap is above {design.SEEN_GAP}",
+    "wide_errors": f"a gap is {design.WIDE_GAP} or more",
+}
 _INTERVALS = "Mean over seeds, with its 95% interval. Dotted: the baseline"
 
 
@@ -187,6 +191,10 @@ def gaps_table(tables: Tables) -> pd.DataFrame:
             "Heads split the values": statistics.share(tested.splits).text(".0%"),
             "One head suppresses": statistics.share(tested.suppresses).text(".0%"),
             "Error rate on uniform inputs": statistics.mean(tested.errors).text(".2g"),
+            **{
+                f"Error rate if {words}": statistics.mean(tested[name]).text(".2g")
+                for name, words in _BY_WIDEST_GAP.items()
+            },
             "Share left unproved": statistics.mean(1 - tested.proved).text(".2g"),
         }
     return pd.DataFrame(columns).reset_index(names="Trained on")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -13,20 +12,16 @@ import sortinterp as si
 from sortinterp.explanations.explanation import Explanation
 from sortinterp.models.calling import logits_function
 from sortinterp.papers.mechanisms import design
+from sortinterp.papers.workspace import Row
 
-Row = dict[str, Any]
 NO_PROGRAM = "none"
 _DECOMPILED = ["program", "has_program", "successor", "kept"]
 PROGRAM_COLUMNS = [*_DECOMPILED, "next", "next_null"]
 GAP_COLUMNS = ["cell", "seed", "mean_gap", "sequence_accuracy", *_DECOMPILED]
 GAP_COLUMNS += [name + null for name in ("splits", "suppresses", "least_copying", "wide") for null in ("", "_null")]
-GAP_COLUMNS += ["condition", "condition_errors", "errors", "clustered_errors", "proved"]
+GAP_COLUMNS += ["condition", "condition_errors", "errors", "wide_errors", "seen_errors", "clustered_errors", "proved"]
 _SHOWN_ANOTHER = 2000
 _SCORED = 20_000
-
-
-def _untrained(sorter: si.Sorter) -> si.Sorter:
-    return si.train_sorter(sorter.model.cfg, 0, task=sorter.task, seed=sorter.training.seed, progress=False)
 
 
 def decompiled(found: Explanation) -> Row:
@@ -35,24 +30,29 @@ def decompiled(found: Explanation) -> Row:
     return {"program": name, "has_program": name != NO_PROGRAM, "successor": name == "successor", "kept": found.kept}
 
 
-def next_output(sorter: si.Sorter) -> float:
+def next_output(sorter: si.Sorter) -> Row:
     """How often a sorter that is shown another second output gives the least item above that next.
 
-    The inputs have no repeats, and those are left out on which that item is the right third output anyway.
+    The inputs have no repeats, and those are left out on which that item is the right third output anyway. The baseline
+    is the same sorter given another input's items, which is what it scores from the shown output alone.
     """
     task, generator = sorter.task, np.random.default_rng(0)
-    inputs = generator.random((_SHOWN_ANOTHER, task.vocab)).argsort(axis=1)[:, : task.length]
-    tokens = np.asarray(task.tokens(inputs))[:, : 2 - task.length]  # up to the second output
-    tokens[:, -1] = generator.integers(task.vocab, size=len(inputs))
-    expected = np.where(inputs > tokens[:, -1:], inputs, task.vocab).min(axis=1)
+    inputs = np.asarray(dataclasses.replace(task, unique=True).sample(generator, _SHOWN_ANOTHER))
+    shown = generator.integers(task.vocab, size=len(inputs))
+    expected = np.where(inputs > shown[:, None], inputs, task.vocab).min(axis=1)
     is_scored = (expected < task.vocab) & (expected != np.sort(inputs)[:, 2])
-    return (logits_function(sorter.model)(tokens)[:, -1].argmax(axis=1) == expected)[is_scored].mean()
+
+    def share_followed(given: Int[np.ndarray, "count length"]) -> float:
+        tokens = np.asarray(task.tokens(given))[:, : 2 - task.length]  # up to the second output
+        tokens[:, -1] = shown
+        return (logits_function(sorter.model)(tokens)[:, -1].argmax(axis=1) == expected)[is_scored].mean()
+
+    return {"next": share_followed(inputs), "next_null": share_followed(np.roll(inputs, 1, axis=0))}
 
 
 def program(sorter: si.Sorter) -> Row:
     """A sorter's program, and a test of the successor rule that does not rest on the decompiler."""
-    following = {"next": next_output(sorter), "next_null": next_output(_untrained(sorter))}
-    return decompiled(si.explain(sorter, progress=False)) | following
+    return decompiled(si.explain(sorter, progress=False)) | next_output(sorter)
 
 
 def in_windows(
@@ -82,11 +82,15 @@ def _gaps(inputs: Int[np.ndarray, "count length"]) -> Int[np.ndarray, "count gap
 
 
 def errors(sorter: si.Sorter, uniform: si.SequenceTask) -> Row:
-    """A sorter's error rate on uniform inputs, and how many that meet its worst condition have a wide gap."""
+    """A sorter's error rate on uniform inputs, also by their widest gap, and the gaps of its worst condition."""
     found, inputs = si.failures(sorter, task=uniform, samples=_SCORED), np.asarray(uniform.sample(1, 10 * _SCORED))
+    widest = _gaps(inputs).max(axis=1)
+    is_wide = widest >= design.WIDE_GAP
     row: Row = {"errors": (found.wrong + 0.5) / found.n_inputs}  # half an error more, so that ratios exist
+    for name, is_chosen in {"wide_errors": is_wide, "seen_errors": widest <= design.SEEN_GAP}.items():
+        row[name] = 1 - si.evaluate(sorter, inputs[is_chosen][:_SCORED]).sequence_accuracy
     if len(found.groups):
-        worst, is_wide = found.groups.iloc[0], _gaps(inputs).max(axis=1) >= design.WIDE_GAP
+        worst = found.groups.iloc[0]
         row |= {"condition": worst.condition, "condition_errors": worst.error_rate}
         row |= {"wide": is_wide[found.meets(inputs)[worst.condition]].mean(), "wide_null": is_wide.mean()}
     return row
@@ -100,8 +104,9 @@ def trained_on_gaps(cell: str, seed: int) -> Row:
         for name, widths in design.WINDOWS.items()
     }
     config = si.sorter_config(task=uniform, **design.GAP_SORTER)
-    sorter = si.train_sorter(config, task=tasks[cell], seed=seed, progress=False, **design.GAP_TRAINING)
-    found, untrained = (si.explain(each, progress=False) for each in (sorter, _untrained(sorter)))
+    train = functools.partial(si.train_sorter, config, task=tasks[cell], seed=seed, progress=False)
+    sorter = train(**design.GAP_TRAINING)
+    found, untrained = (si.explain(each, progress=False) for each in (sorter, train(steps=0)))
     own, clustered = (si.evaluate(sorter, task=tasks[name], samples=_SCORED) for name in (cell, design.SMALL_GAPS))
     proof = si.certify(sorter, method="bounds", time_limit=design.PROOF_SECONDS, workers=1, progress=False)
     return (

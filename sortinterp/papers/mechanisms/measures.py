@@ -1,4 +1,4 @@
-"""What the mechanisms study measures, with public functions alone."""
+"""What the mechanisms study measures, as its tables."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.mechanisms import design, generating
 from sortinterp.papers.mechanisms.claims import answers
 from sortinterp.papers.mechanisms.design import LONG, SHORT, STEPS_BEFORE_GROWING, WIDTH, folder
-from sortinterp.papers.workspace import Workspace
+from sortinterp.papers.workspace import Row, Workspace
 from sortinterp.training.ppo.settings import LONG_SEQUENCES
 
-Row = dict[str, Any]
 SAMPLES = 2000  # the inputs of each kind on which a long agent is scored
 _SCORES = ("accuracy", "order", "vote_order", "top1")
 _KEPT = (*_SCORES, *(f"{name}_null" for name in _SCORES), "accuracy_ceiling", "sorted_share")

@@ -156,7 +156,7 @@ def _generating(report: Page, done: Reproduction) -> None:
         "These are the sorters of ten values, made to output one item at a time. The decompiler looks for a program "
         "that their attention follows. The successor program outputs the least item above the last output. As a test "
         "that needs no decompiler, each sorter is also shown another item as its second output: it follows that change "
-        "if it gives the least item above the one shown."
+        "if it gives the least item above the one shown. The baseline is the same sorter, given other items."
     )
     add_answers(report, done, "generating")
     if len(done.tables["generating"]):
