@@ -30,6 +30,7 @@ STUDY_MARKER = "study.json"
 _SEPARATORS = ",;\t"
 
 Tables = Mapping[str, pd.DataFrame]
+Columns = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -106,14 +107,15 @@ def write_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> dict[str, 
     return {name: _text_columns(table) for name, table in tables.items()}
 
 
-def read_tables(folder: Path, text_columns: Mapping[str, Sequence[str]]) -> dict[str, pd.DataFrame]:
-    """The inverse of `write_tables`."""
-    return {name: _read_table(folder / f"{name}.csv", columns) for name, columns in text_columns.items()}
+def read_tables(folder: Path, text_columns: Columns, columns: Columns | None = None) -> dict[str, pd.DataFrame]:
+    """The inverse of `write_tables`. A table that has lost a text column, or one of its `columns`, is refused."""
+    needed = {**text_columns, **(columns or {})}
+    return {name: _read_table(folder / f"{name}.csv", text_columns[name], needed[name]) for name in text_columns}
 
 
-def _read_table(file: Path, text_columns: Sequence[str]) -> pd.DataFrame:
+def _read_table(file: Path, text_columns: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
     try:
-        return _parsed_table(file.read_text(encoding="utf-8-sig"), text_columns)
+        return _parsed_table(file.read_text(encoding="utf-8-sig"), text_columns, columns)
     except ValueError as error:
         raise ValueError(
             f"{file} cannot be read: {str(error).strip()}. Save it as UTF-8 CSV with its own rows and columns alone, "
@@ -121,10 +123,10 @@ def _read_table(file: Path, text_columns: Sequence[str]) -> pd.DataFrame:
         ) from error
 
 
-def _parsed_table(text: str, text_columns: Sequence[str]) -> pd.DataFrame:
+def _parsed_table(text: str, text_columns: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
     """A table as we wrote it, or as a spreadsheet saved it again: with another separator, or with decimal commas."""
     lines = [line for line in text.splitlines(keepends=True) if line.strip(f"{_SEPARATORS} \n")]
-    if not lines and not text_columns:
+    if not lines and not columns:
         return pd.DataFrame()
     separator, as_text = max(_SEPARATORS, key="".join(lines[:1]).count), dict.fromkeys(text_columns, str)
     options: dict[str, Any] = {"sep": separator, "dtype": as_text, "keep_default_na": False, "na_values": [""]}
@@ -132,7 +134,7 @@ def _parsed_table(text: str, text_columns: Sequence[str]) -> pd.DataFrame:
         each: pd.read_csv(io.StringIO("".join(lines)), decimal=each, low_memory=False, **options) for each in ".,"
     }
     mark, table = min(by_mark.items(), key=lambda reading: len(_text_columns(reading[1])))
-    if missing := [name for name in text_columns if name not in table]:
+    if missing := [name for name in columns if name not in table]:
         raise ValueError(f"its first row names no column {missing[0]!r}")
     if not isinstance(table.index, pd.RangeIndex):
         raise ValueError("its rows have more cells than its first row has names")
@@ -154,7 +156,7 @@ def read_study(folder: Path) -> Reproduction:
         raise ValueError(
             f"the study in {folder} is unfinished. Run the same `sortinterp reproduce` again to finish it."
         )
-    tables = read_tables(folder, provenance.pop("tables"))
+    tables = read_tables(folder, provenance.pop("tables"), provenance.pop("columns", None))
     claims = tables.pop(CLAIMS)
     return Reproduction(folder, tables, claims, provenance)
 

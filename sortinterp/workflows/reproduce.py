@@ -78,7 +78,9 @@ def reproduce(
             write_marker(folder / STUDY_MARKER, provenance)  # without tables, since any that are there are behind
     size = " --quick" if quick else ""
     provenance["command"] = f"sortinterp reproduce {study} --out runs/{study}{size}{provenance['options']}"
-    write_marker(folder / STUDY_MARKER, provenance | {"quick": quick, "tables": _write(declared, folder, tables)})
+    columns = {name: table.columns.tolist() for name, table in tables.items()}
+    written = {"quick": quick, "tables": _write(declared, folder, tables), "columns": columns}
+    write_marker(folder / STUDY_MARKER, provenance | written)
     done = read_study(folder)
     page = declared.page(done)
     page.save(done.report)

@@ -66,7 +66,8 @@ def test_a_shipped_model_scores_as_its_description_says(name):
     assert "accuracy" in quoted
     for words, text in quoted.items():
         score = scores.get(words.replace("-", ""), scores.get("sequence_accuracy"))
-        assert round(score, len(text.partition(".")[2]) or 9) == float(text), words
+        last_digit = 10 ** -len(text.partition(".")[2]) if "." in text else 0
+        assert score == pytest.approx(float(text), abs=last_digit), words
 
 
 def test_the_width_table_is_the_whole_grid():

@@ -108,6 +108,14 @@ def test_the_report_is_the_same_after_a_spreadsheet_saved_the_tables_with_semico
     assert si.report(tmp_path).read_text() == page
 
 
+def test_a_table_that_lost_a_column_is_named_and_written_anew(toy, tmp_path):
+    done = si.reproduce("width", tmp_path)
+    done.results.drop(columns="accuracy").to_csv(tmp_path / "results.csv", index=False)
+    with pytest.raises(ValueError, match=r"results\.csv .* no column 'accuracy'.*reproduce"):
+        si.report(tmp_path)
+    pd.testing.assert_frame_equal(si.reproduce("width", tmp_path).results, done.results)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
