@@ -33,13 +33,13 @@ _MOST_TIES = 4  # that are named
 _DIGITS = 3
 _ENOUGH_SEEDS = 10  # with five, a bootstrap interval calls about one change in eight clear where there is none
 _YARDSTICKS = ("_null", "_ceiling")
-_CEILING = " The ceiling is the accuracy of the best policy that sees one observation."
+_CEILING = " The ceiling is the accuracy of the best policy that sees one noisy list."
 _MEANINGS = {
     "accuracy": "Accuracy is the share of inputs on which an agent's move brings it closer to sorted order. Its "
     "baseline, the score of chance, is that of a random move.",
     "sorted_share": "An agent can be right on most inputs and still not sort, since one wrong move can close a loop. "
-    "This is the share of starts from which it reaches sorted order. Noise can break a loop, and so raise it.",
-    "extra_moves": "Extra moves are those beyond the fewest that would do, on the starts that end sorted. An agent "
+    "This is the share of inputs from which it reaches sorted order. Noise can break a loop, and so raise it.",
+    "extra_moves": "Extra moves are those beyond the fewest that would do, on the inputs that end sorted. An agent "
     "that sorts none has no value.",
     "vote_order": "A one-layer agent's choice is a sum of votes, one from each item. Vote order is the share of pairs "
     "of items that the leading pattern in those votes ranks by value, whether attention or the values hold it. Its "

@@ -157,7 +157,7 @@ def _growth(table: pd.DataFrame) -> Questions:
     at_once, better, kept = where(table, method="grown", steps=design.STEPS_BEFORE_GROWING), [], []
     for steps in design.BUDGETS:
         grown, fresh = (where(table, method=method, steps=steps) for method in ("grown", "afresh"))
-        scores = {"sorted_share": "Starts that end sorted", "near_accuracy": "Accuracy on nearly sorted inputs"}
+        scores = {"sorted_share": "Inputs that end sorted", "near_accuracy": "Accuracy on nearly sorted inputs"}
         for column, name in scores.items():
             needed = HIGHER if column == "sorted_share" else None
             better.append(
@@ -171,7 +171,7 @@ def _growth(table: pd.DataFrame) -> Questions:
             above_null("Order", at_once, "order", UNTRAINED, HIGHER),
             above_null("Top-1", at_once, "top1", RANDOM_SWAP, HIGHER),
         ],
-        "Does a newly grown agent sort most inputs?": [_most("Starts that end sorted", at_once, "sorted_share")],
+        "Does a newly grown agent sort most inputs?": [_most("Inputs that end sorted", at_once, "sorted_share")],
         "At equal steps, is growing better than training afresh?": better,
         "Does a grown agent keep its way of choosing as it trains on?": kept,
     }

@@ -29,15 +29,14 @@ def _curves(
     title: str, subtitle: str, panels: dict[str, pd.DataFrame], x: str, x_title: str, scores: dict[str, str]
 ) -> Figure:
     """A panel for each group of models, with a line for each score, and its baseline."""
-    if not panels:  # as in a quick run that happens to train no accurate agent
-        return new_figure(title, subtitle="This run has no model to draw here")
     figure, places = new_panels(title, list(panels), x_title, "Share", subtitle=subtitle, columns=2, share_y=True)
     for models, place in zip(panels.values(), places, strict=True):
         for index, (score, name) in enumerate(scores.items()):
             add_means(figure, models, x, score, name, colour=theme.colour(index), **place)
             if f"{score}_null" in models:
                 add_null(figure, models, x, f"{score}_null", name, colour=theme.colour(index), **place)
-    grid_axis(figure, pd.concat(panels.values())[x])
+    if panels:  # a quick run may train no accurate agent
+        grid_axis(figure, pd.concat(panels.values())[x])
     return figure
 
 
@@ -141,7 +140,7 @@ def growth(tables: Tables) -> Figure:
     scores = {
         "accuracy": "Accuracy, uniform inputs",
         "near_accuracy": "Accuracy, nearly sorted inputs",
-        "sorted_share": "Starts that end sorted",
+        "sorted_share": "Inputs that end sorted",
         "agreement": "Choices shared with the newly grown agent",
     }
     return dots(f"Growing to length {design.LONG}, against training afresh", groups, scores, columns=2)

@@ -69,7 +69,7 @@ def _algorithms(report: Page, done: Reproduction) -> None:
         "one of the correct swaps and has no fitted number. The next four rungs hold more and more numbers, fitted to "
         "the agent's choices. Those five are the short descriptions; the votes are exact, but not short. Agreement is "
         "the share of held-out inputs on which a program makes the agent's move, and its baseline is a random correct "
-        "swap. A description fits if it agrees on 90%, and sorts within five points of the agent's share of starts."
+        "swap. A description fits if it agrees on 90%, and sorts within five points of the agent's share of inputs."
     ).paragraph(
         "The sparse reward is the width paper's. The shaped reward, of the recipe for long sequences, pays for each "
         f"right swap, and imitation raises the total probability of the right swaps. Those two are at width {WIDTH}."

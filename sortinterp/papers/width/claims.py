@@ -147,7 +147,7 @@ def _trap(agents: Agents) -> Iterator[Claim]:
         "every swap of an out-of-order pair removes exactly one inversion, so no sort needs a step backwards.",
     )
     looping = comparison(
-        "Failure falls with width: more starts end in a loop for narrow agents than for wide ones",
+        "Failure falls with width: more inputs end in a loop for narrow agents than for wide ones",
         agents.gain(1 - runs.sorted_share, ~agents.wide, agents.wide),
         "share",
     )

@@ -167,7 +167,7 @@ def failure_modes(runs: pd.DataFrame) -> Figure:
             add_null(figure, group, _X, "largest_gap_null", "Baseline: a random wrong swap", **place)
 
     scores = {
-        "looping": "Starts that end in a loop",
+        "looping": "Inputs that end in a loop",
         "largest_gap": "Wrong swaps at the largest gap",
         "longest_loop": "States in the longest loop",
     }

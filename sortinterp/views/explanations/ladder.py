@@ -81,7 +81,7 @@ def ladder(explanation: Explanation) -> Figure:
     table = explanation.ladder
     places, names = list(range(len(table))), [text(name) for name in table.name]
     own = percent(table.agent_sorted_share.iloc[0])
-    subtitle = f"On {len(explanation.inputs):,} held-out inputs, simplest on top. The agent sorts {own} of starts."
+    subtitle = f"On {len(explanation.inputs):,} held-out inputs, simplest on top. The agent sorts {own} of inputs."
     figure = new_figure("Agreement with the agent", "share of inputs", subtitle=subtitle)
     colours = [theme.BLUE if name == explanation.best else theme.faded(theme.BLUE, 0.45) for name in table.name]
     hover = {"hovertext": names, "hovertemplate": "%{hovertext}: %{x:.1%}<extra></extra>", "y": places}
@@ -89,7 +89,7 @@ def ladder(explanation: Explanation) -> Figure:
     marker = {"symbol": "line-ns-open", "size": 16, "color": theme.ORANGE, "line": {"width": 3}}
     figure.add_trace(go.Scatter(x=table.agreement_null, mode="markers", marker=marker, name="baseline", **hover))
     dot = {"symbol": "diamond", "size": 9, "color": theme.GREY}
-    figure.add_trace(go.Scatter(x=table.sorted_share, mode="markers", marker=dot, name="starts it sorts", **hover))
+    figure.add_trace(go.Scatter(x=table.sorted_share, mode="markers", marker=dot, name="inputs that it sorts", **hover))
     figure.update_xaxes(range=[-0.02, 1.02], tickformat=".0%", showgrid=True)
     figure.update_yaxes(tickvals=places, ticktext=names, autorange="reversed", showgrid=False, automargin=True)
     return figure.update_layout(height=170 + 26 * len(table), showlegend=True)
@@ -145,7 +145,7 @@ def _add_descriptions(page: Page, found: Explanation) -> None:
         page.code(found.source(found.nearest))
     page.section("Every description")
     caption = (
-        "Numbers are those fitted to the agent. Accuracy and the share of starts that end sorted are the description's "
+        "Numbers are those fitted to the agent. Accuracy and the share of inputs that end sorted are the description's "
         "own. Visited agreement is measured on the states that the agent passes through as it plays."
     )
     table = found.ladder.drop(columns=["agreement_null", "agent_sorted_share", "visited_agreement_null"])

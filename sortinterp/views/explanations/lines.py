@@ -18,9 +18,9 @@ from sortinterp.views.models.attention import MOST_WEIGHTS, is_causal
 
 _SHOWN_FAILURES = 10
 _EVIDENCE = {
-    "kept": "stay if only these keys are read",
-    "kept_null": "stay if random other keys are read",
-    "removed": "stay if these keys are masked",
+    "kept": "unchanged if only these keys are read",
+    "kept_null": "unchanged if random other keys are read",
+    "removed": "unchanged if these keys are masked",
     "interchange": "change as predicted in an interchange",
 }
 _NOTE = (
@@ -85,16 +85,16 @@ def _places(roles: Sequence[str]) -> str:
 
 def _head_sentences(found: Explanation) -> list[str]:
     return [
-        f"Layer {row['layer']}, head {row['head']}: {row['job']}. If ablated, {percent(row['ablated'])} stay."
+        f"Layer {row['layer']}, head {row['head']}: {row['job']}. If ablated, {percent(row['ablated'])} are unchanged."
         for row in pd.DataFrame(found.heads).to_dict("records")
     ]
 
 
 def line_evidence(found: Explanation) -> Figure:
-    """The share of outputs that stay under each intervention on each line."""
+    """The share of outputs that are unchanged by each intervention on each line."""
     steps = pd.DataFrame(found.steps)
     subtitle = "A true line has a long first bar, and two short ones." if len(steps) else "No line was found."
-    figure = new_figure("The evidence for each line", "share of outputs that stay", subtitle=subtitle)
+    figure = new_figure("The evidence for each line", "share of outputs", subtitle=subtitle)
     bars = {"kept": "only its keys are read", "kept_null": "random keys are read", "removed": "its keys are masked"}
     places = list(range(len(steps)))
     for (column, words), colour in zip(bars.items(), [theme.BLUE, theme.GREY, theme.ORANGE], strict=True):
@@ -130,5 +130,5 @@ def add_lines_and_heads(page: Page, found: Explanation, sequence: Any) -> None:
         "Ablated": heads.ablated,
         "Its job": heads.job,
     }
-    caption = "A head is named layer.head. “Ablated” is the share of outputs that stay when it gives only its mean."
+    caption = "A head is named layer.head. “Ablated” is the share of outputs that are unchanged if it gives its mean."
     page.section("What each head does").table(pd.DataFrame(table), caption, formats={"Ablated": percent})

@@ -33,7 +33,7 @@ from sortinterp.views.models.scores import share_bars
 
 _ABLATION_PANELS = {  # each panel's title, and the label of a head's row in it
     "accuracy_without": ("Accuracy with one head removed", "all but {}"),
-    "accuracy_alone": ("Accuracy with one head kept", "only {}"),
+    "accuracy_alone": ("Accuracy with one head alone", "only {}"),
     "changed": ("Choices that change with one head removed", "all but {}"),
 }
 _ABLATION_NULLS = {"accuracy": "all", "accuracy_no_heads": "none"}

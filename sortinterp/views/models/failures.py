@@ -98,12 +98,12 @@ def _errors_and_loops(found: Failures) -> Figure:
     else:
         bars.append(_bars(loops.loop, loops.share, cycles))
         titles.append(f"Top {len(loops)} of {found.n_loops:,} loops" if found.n_loops > len(loops) else "Loops")
-        subtitle += f" Starts that end in a loop: {found.loops.starts.sum():,}."
+        subtitle += f" Inputs that end in a loop: {found.loops.starts.sum():,}."
     figure, places = new_panels(
         "Failures",
         titles,
         ["move chosen", "fewest moves that sort the input", "loop"],
-        ["share that are wrong", "share that are wrong", "share of starts caught"],
+        ["share that are wrong", "share that are wrong", "share of inputs caught"],
         subtitle=subtitle,
     )
     for bar, place in zip(bars, places, strict=True):

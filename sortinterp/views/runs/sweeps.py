@@ -27,7 +27,7 @@ _WORDS = {
     "length": "Sequence length",
     "steps": "Training steps",
     "accuracy": "Accuracy",
-    "sorted_share": "Share of starts that end sorted",
+    "sorted_share": "Share of inputs that end sorted",
     "order": "Order in the last attention row",
     "vote_order": "Order in the votes",
     "extra_moves": "Moves beyond the fewest",
