@@ -311,7 +311,7 @@ def test_of_many_moves_the_largest_gap_is_drawn_and_labelled_as_the_words_name_i
         panels = [panel for (panel,) in typed(visit.page, sequences)]
     for panel, sequence in zip(panels, sequences, strict=True):
         assert len(panel["largest"]) == 1
-        gap, choice = (label.replace("↔", " and ") for label in panel["marked"])
+        gap, choice = (label.replace(", ", " and ") for label in panel["marked"])
         assert panel["prediction"] == f"The largest gap predicts {gap}."
         assert choice == " and ".join(map(str, sequence[si.SwapTask(8, "any").swaps[panel["action"]]]))
         assert choice in panel["verdict"]

@@ -181,7 +181,7 @@ class Panel {
     const fill = (bars, draw) => {
       const { cells } = addBars(document.createElement("div"), "", shown.length);
       cells.forEach((cell, at) => {
-        cell.label.textContent = swaps?.[shown[at]].map((place) => items[place]).join("\u2194") ?? names[shown[at]];
+        cell.label.textContent = swaps?.[shown[at]].map((place) => items[place]).join(", ") ?? names[shown[at]];
         draw(cell, shown[at]);
       });
       bars.row.replaceChildren(...cells.map(({ cell }) => cell));
