@@ -12,16 +12,72 @@ import pandas as pd
 import sortinterp as si
 from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.mechanisms import design
+from sortinterp.papers.width.claims import Agents
 from sortinterp.papers.width.design import WIDE_ABOVE
+from sortinterp.papers.width.page import LITTLE_ORDER
+from sortinterp.studies import statistics
+from sortinterp.studies.claims import NOT_REPRODUCED, NOT_TESTED, REPRODUCED, SAME_DIRECTION
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MARKED = re.compile(r"\d[\d.,]*%?<!--(\w+)-->")
+NUMBER = r"-?\d[\d.,]*%?"
+MARKED = re.compile(rf"{NUMBER}(?: \({NUMBER} to {NUMBER}\))?<!--(\w+)-->")  # with its interval, if it has one
+VERDICTS = REPRODUCED, SAME_DIRECTION, NOT_REPRODUCED, NOT_TESTED
 Facts = dict[str, object]
 
 
 def span(name: str, values: pd.Series, style: str = ".0f") -> Facts:
     return {f"least_{name}": f"{values.min():{style}}", f"most_{name}": f"{values.max():{style}}"}
+
+
+def of_claims() -> Facts:
+    found: Facts = {}
+    for study in ("width", "compiled"):
+        verdicts = si.results(study, table="claims").verdict
+        found |= {f"{study}_{word.lower().replace(' ', '_')}": (verdicts == word).sum() for word in VERDICTS}
+    return found
+
+
+def of_width_differences() -> Facts:
+    agents = Agents(runs := si.results("width"))
+    six, eight = agents.of_length.values()
+    middle = runs.d_model.between(6, WIDE_ABOVE)
+    found: Facts = {}
+    for name, group in {"middle": middle, "plateau": agents.plateau}.items():
+        found |= {
+            f"{score}_{name}_{length}": agents.mean(runs[score], group & agents.accurate & is_of_length).text(".0%")
+            for score in ("order", "top1")
+            for length, is_of_length in agents.of_length.items()
+        }
+        found[f"accuracy_{name}_8"] = agents.mean(runs.accuracy, group & eight & agents.long).text(".0%")
+    wide, perfect = runs[eight & agents.wide], runs[six & (runs.accuracy == 1)]
+    unordered, good = perfect[perfect.order < LITTLE_ORDER], accurate(runs)
+    return found | {
+        "wide_accurate": len(accurate(wide)),
+        "wide_failing": (wide.accuracy < 0.6).sum(),
+        "perfect": len(perfect),
+        "unordered": len(unordered),
+        "unordered_voting": (unordered.vote_order >= 0.9).sum(),
+        "unordered_null": f"{unordered.vote_order_null.mean():.0%}",
+        "r2_null": agents.top1_against_order("top1_null").r2.text(".2f"),
+        "r2_accurate": statistics.fit(good.order, good.top1).r2.text(".2f"),
+    }
+
+
+def of_width_baselines() -> Facts:
+    agents, found = Agents(runs := si.results("width")), {}
+    for length, is_of_length in agents.of_length.items():
+        good = runs[group := agents.accurate & is_of_length]
+        means = good.filter(regex="_null$|accuracy_|donor_").mean()
+        found |= {f"{name}_{length}": f"{mean:.0%}" for name, mean in means.items()}
+        found |= {f"{score}_lead_{length}": agents.above_null(score, group).text(".0%") for score in ("top1", "top2")}
+        found[f"accurate_{length}"] = len(good)
+        found[f"falling_{length}"] = statistics.share(good.orientation < 0).text(".0%")
+        looping = agents.gain(1 - runs.sorted_share, is_of_length & ~agents.wide, is_of_length & agents.wide)
+        found[f"more_loops_{length}"] = looping.text(".0%")
+    for name, group in {"narrow": runs[~agents.wide], "wide": runs[agents.wide]}.items():
+        found |= {f"{name}_{score}": f"{group[score].mean():.0%}" for score in ("largest_gap", "largest_gap_null")}
+    return found | {"looping": (runs.n_loops > 0).sum(), "looping_one_pair": (runs.longest_loop == 2).sum()}
 
 
 def mechanisms(table: str) -> pd.DataFrame:
@@ -102,8 +158,11 @@ def of_extensions() -> Facts:
 
 def facts() -> Facts:
     """Each number by its name."""
-    parts = of_widths, of_descriptions, of_choices, of_sorters, of_generating, of_gaps, of_extensions
-    return {name: value for part in parts for name, value in part().items()}
+    parts = [of_claims, of_width_differences, of_width_baselines, of_extensions]
+    parts += [of_widths, of_descriptions, of_choices, of_sorters, of_generating, of_gaps]
+    named = [fact for part in parts for fact in part().items()]
+    assert len(dict(named)) == len(named), "two numbers have one name"
+    return dict(named)
 
 
 def renewed(text: str, numbers: Facts) -> str:

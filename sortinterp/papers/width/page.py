@@ -22,7 +22,7 @@ from sortinterp.views.core.view import View
 from sortinterp.views.runs.sweeps import compact
 
 _PAPER = "Higher Embedding Dimension Creates a Stronger World Model for a Simple Sorting Task"
-_LITTLE_ORDER = 0.65
+LITTLE_ORDER = 0.65
 _PATHS = {
     "accuracy_ov_position_only": "Values see only positions",
     "accuracy_qk_token_only": "Keys see only tokens",
@@ -141,9 +141,9 @@ def _order_in_votes(accurate: pd.DataFrame) -> str:
         "through attention and values together, and vote_order is the share of token pairs that those votes rank in "
         "order."
     )
-    if len(unordered := accurate[accurate.order < _LITTLE_ORDER]):
+    if len(unordered := accurate[accurate.order < LITTLE_ORDER]):
         words += (
-            f" Of the {len(accurate)} accurate agents, {len(unordered)} had an order under {_LITTLE_ORDER:.0%}. "
+            f" Of the {len(accurate)} accurate agents, {len(unordered)} had an order under {LITTLE_ORDER:.0%}. "
             f"Their vote_order runs from {unordered.vote_order.min():.0%} to {unordered.vote_order.max():.0%}, against "
             f"{unordered.vote_order_null.mean():.0%} for untrained agents."
         )
