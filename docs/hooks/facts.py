@@ -153,7 +153,11 @@ def of_extensions() -> Facts:
         found |= {f"{name}_{length}": flags.sum() for name, flags in counts.items()}
     slim = accurate(where(agents, d_model=8))
     found |= {f"slim_top1_{length}": f"{cell.top1.mean():.0%}" for length, cell in slim.groupby("length")}
-    return found | {"slim": len(slim)}
+    for repair in si.results("extensions", table="repairs").itertuples():
+        before = where(agents, path=repair.source).top1.item()
+        found |= {f"unrepaired_{repair.length}": f"{before:.0%}", f"repaired_{repair.length}": f"{repair.top1:.0%}"}
+    kept = si.results("extensions", table="compression").groupby(["method", "level"]).accuracy.mean()
+    return found | {"slim": len(slim), "pruned": f"{kept['prune', 0.4]:.1%}", "quantised": f"{kept['quantize', 4]:.1%}"}
 
 
 def facts() -> Facts:

@@ -129,7 +129,7 @@ class Scores(HeadScores, Result):
         more_or_less = "more" if self.orientation == 1 else "less"
         limit = f" within {MAX_EPISODE_STEPS:,} moves" if self._is_noisy else ""
         meanings = {
-            "accuracy": f"moves that bring the list closer to sorted ({self.wrong:,} do not)",
+            "accuracy": f"moves that bring the list closer to sorted ({self.wrong:,} wrong)",
             "sorted_share": f"inputs that the agent goes on to sort{limit}",
             "extra_moves": "moves beyond the fewest, per input that it sorts",
             "order": f"pairs of items in which the larger gets {more_or_less} attention",
