@@ -163,7 +163,9 @@ def _of_program(found: Findings, program: Program, name: str, words: Words) -> l
 
 
 def _with_rules_imposed(stays: float) -> str:
-    return f"With heads forced to attend like this, and any others ablated, {percent(stays)} of outputs stay the same."
+    return (
+        f"With heads forced to follow the rules found, and others ablated, {percent(stays)} of outputs stay the same."
+    )
 
 
 def _of_other_answers(found: Findings) -> list[str]:
