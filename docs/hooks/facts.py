@@ -11,6 +11,7 @@ import pandas as pd
 
 import sortinterp as si
 from sortinterp.papers.cells import accurate, where
+from sortinterp.papers.compiled.design import PAPER_STEP, THRESHOLD, strength
 from sortinterp.papers.mechanisms import design
 from sortinterp.papers.width.claims import Agents
 from sortinterp.papers.width.design import WIDE_ABOVE
@@ -78,6 +79,28 @@ def of_width_baselines() -> Facts:
     for name, group in {"narrow": runs[~agents.wide], "wide": runs[agents.wide]}.items():
         found |= {f"{name}_{score}": f"{group[score].mean():.0%}" for score in ("largest_gap", "largest_gap_null")}
     return found | {"looping": (runs.n_loops > 0).sum(), "looping_one_pair": (runs.longest_loop == 2).sum()}
+
+
+def of_compiled() -> Facts:
+    runs, llc, cut, history = (si.results("compiled", table=name) for name in ("results", "llc", "low_rank", "history"))
+    llc, cut = (
+        llc[llc.reliable].groupby(["l1", "step"]).llc.mean(),
+        cut.groupby(["l1", "rank"]).sequence_accuracy.mean(),
+    )
+    found: Facts = {}
+    for l1, means in runs.groupby("l1").mean(numeric_only=True).iterrows():
+        texts = {
+            "right_300": f"{means.sequence_accuracy_300:.2%}",
+            "right": f"{means.sequence_accuracy:.2%}",
+            "residual_size": f"{means.residual_size:.2g}",
+            "sparsity": f"{means.sparsity:.2f}",
+            "llc": f"{llc[l1, PAPER_STEP]:.2g}",
+            "last_llc": f"{llc[l1].iloc[-1]:.0f}",
+        } | {f"rank_{rank}": f"{cut[l1, rank]:.0%}" for rank in (24, 40)}
+        found |= {f"{name}_{strength(l1).replace('-', '')}": text for name, text in texts.items()}
+    learnt = history[history.groupby(["l1", "seed"]).sequence_accuracy.cummax() >= THRESHOLD]
+    lowest = learnt.groupby(["l1", "seed"]).sequence_accuracy.min()
+    return found | {"learning": len(lowest), "relapsing": (lowest < 0.5).sum()}
 
 
 def mechanisms(table: str) -> pd.DataFrame:
@@ -162,7 +185,7 @@ def of_extensions() -> Facts:
 
 def facts() -> Facts:
     """Each number by its name."""
-    parts = [of_claims, of_width_differences, of_width_baselines, of_extensions]
+    parts = [of_claims, of_width_differences, of_width_baselines, of_compiled, of_extensions]
     parts += [of_widths, of_descriptions, of_choices, of_sorters, of_generating, of_gaps]
     named = [fact for part in parts for fact in part().items()]
     assert len(dict(named)) == len(named), "two numbers have one name"
