@@ -72,9 +72,8 @@ def concept(name: str) -> str:
     return embedded({"episode": si.views.episode, "gap": si.views.last_row}[name](agent, EXAMPLE))
 
 
-def pretrained(*studies: str) -> str:
+def pretrained() -> str:
     models = si.pretrained()
-    models = models[models.study.isin(studies)] if studies else models
     return markdown_table(pd.DataFrame({"Name": "`" + models.name + "`{ .unbroken }", "Model": models.description}))
 
 

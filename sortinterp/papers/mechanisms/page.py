@@ -144,7 +144,8 @@ def _sorters(report: Page, done: Reproduction) -> None:
     report.paragraph(
         "The local learning coefficient, or LLC, estimates how many dimensions of the weights matter near a model's "
         "own. Before the loss has settled it is too low, so read its early values with care. The stages of "
-        "training are a factor of two or more apart, so a smaller delay would not show."
+        "training are a factor of two or more apart, so a smaller delay would not show. An interchange is right only "
+        "if the new answer is, so counting could hardly show before sorting."
     )
     add_answers(report, done, "development")
     if len(done.tables["development"]):
