@@ -53,6 +53,7 @@ def of_width_differences() -> Facts:
         found[f"accuracy_{name}_8"] = agents.mean(runs.accuracy, group & eight & agents.long).text(".0%")
     wide, perfect = runs[eight & agents.wide], runs[six & (runs.accuracy == 1)]
     unordered, good = perfect[perfect.order < LITTLE_ORDER], accurate(runs)
+    found |= span("unvoting", unordered.vote_order[unordered.vote_order < 0.9], ".0%")
     return found | {
         "wide_accurate": len(accurate(wide)),
         "wide_failing": (wide.accuracy < 0.6).sum(),
@@ -71,13 +72,17 @@ def of_width_baselines() -> Facts:
         good = runs[group := agents.accurate & is_of_length]
         means = good.filter(regex="_null$|accuracy_|donor_").mean()
         found |= {f"{name}_{length}": f"{mean:.0%}" for name, mean in means.items()}
-        found |= {f"{score}_lead_{length}": agents.above_null(score, group).text(".0%") for score in ("top1", "top2")}
+        for score in ("top1", "top2"):
+            lead = 100 * (runs[score] - runs[f"{score}_null"])
+            found[f"{score}_lead_{length}"] = agents.mean(lead, group).text(".0f")
         found[f"accurate_{length}"] = len(good)
         found[f"falling_{length}"] = statistics.share(good.orientation < 0).text(".0%")
-        looping = agents.gain(1 - runs.sorted_share, is_of_length & ~agents.wide, is_of_length & agents.wide)
-        found[f"more_loops_{length}"] = looping.text(".0%")
     for name, group in {"narrow": runs[~agents.wide], "wide": runs[agents.wide]}.items():
         found |= {f"{name}_{score}": f"{group[score].mean():.0%}" for score in ("largest_gap", "largest_gap_null")}
+        for length, cell in group.groupby("length"):
+            found[f"{name}_loops_{length}"] = agents.mean(1 - runs.sorted_share, runs.index.isin(cell.index)).text(
+                ".0%"
+            )
     return found | {"looping": (runs.n_loops > 0).sum(), "looping_one_pair": (runs.longest_loop == 2).sum()}
 
 

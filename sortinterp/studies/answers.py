@@ -21,8 +21,8 @@ SHARES = ("share", "flag")  # a flag is the share of models for which something 
 MARGINS = dict.fromkeys(SHARES, TOLERANCES["share"]) | {"cosine": 0.05, "rank": 0.25, "ratio": math.log2(1.5)}
 
 RULE = (
-    "The rule was fixed before the run. Each finding compares two measurements seed by seed, with a 95% bootstrap "
-    "interval of the difference; for a share of models on which all seeds agree, Wilson's bound takes its place. "
+    "Each finding compares two measurements seed by seed, with a 95% interval of the difference: a bootstrap, or "
+    "Tango's score interval where each seed gives a yes or a no. The thresholds were fixed before the run. "
     "Not tested: fewer than five seeds have both. Same: the whole interval lies within a "
     "margin of zero, which is 5 points for a share, 0.05 for a cosine, 0.25 for a rank and a factor of 1.5 for a "
     "ratio. Otherwise Higher or Lower if the interval excludes zero, and Unclear if it does not. Each question names "
@@ -65,15 +65,9 @@ def compare(
         both = both.map(math.log2).astype(float)
     means = 2 ** both.mean() if scale == "ratio" else both.mean()
     difference = statistics.mean(both.value - both.reference) if len(both) else Estimate()
-    if scale == "flag" and difference.low == difference.high:
-        difference = _allowing_for_other_seeds(difference)
+    if scale == "flag" and len(both) > 1 and both.isin([0, 1]).all(axis=None):
+        difference = statistics.paired_shares(both.value, both.reference)
     return Finding(measure, against, scale, means["value"], means["reference"], difference, needed)
-
-
-def _allowing_for_other_seeds(difference: Estimate) -> Estimate:
-    """Seeds that all agree give the bootstrap nothing to vary. Yet a share of seeds, up to Wilson's bound, may not."""
-    unlike, value = statistics.share([False] * difference.count).high, difference.value
-    return Estimate(value, value - unlike * (1 + value), value + unlike * (1 - value), difference.count)
 
 
 def answer(findings: Collection[Finding]) -> str:

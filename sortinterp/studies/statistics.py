@@ -125,6 +125,21 @@ def share(flags: Any) -> Estimate:
     return Estimate(value, 0.0 if value == 0 else centre - half, 1.0 if value == 1 else centre + half, count)
 
 
+def paired_shares(first: Any, second: Any) -> Estimate:
+    """The difference between two shares, from a pair of flags for each seed, with Tango's score interval.
+
+    A bootstrap would be too narrow where few pairs differ, and would have no width where none does.
+    """
+    changes = as_values(first) - as_values(second)
+    count, gained, lost = len(changes), (changes > 0).sum(), (changes < 0).sum()
+    tried = np.linspace(-1, 1, 20_001)
+    slope = (2 * count - gained + lost) * tried - gained - lost
+    root = np.sqrt(np.maximum(slope**2 + 8 * count * lost * tried * (1 - tried), 0))
+    variance = (root - slope) / (2 * count) + tried * (1 - tried)  # of a change, at its likeliest for each difference
+    fitting = tried[count * (changes.mean() - tried) ** 2 <= NormalDist().inv_cdf(1 - TAIL) ** 2 * variance]
+    return Estimate(float(changes.mean()), float(fitting.min()), float(fitting.max()), count)
+
+
 def difference(higher: Any, lower: Any, *, within: Any = None) -> Estimate:
     """The mean of `higher` minus the mean of `lower`.
 

@@ -11,7 +11,7 @@ import pandas as pd
 from sortinterp.files import PathLike, as_path, write_atomically
 from sortinterp.models.storage import SUFFIX, read_model_file
 from sortinterp.papers.study import CLAIMS, STUDY_MARKER, read_study
-from sortinterp.workflows.catalogue import PRETRAINED_TABLE, data_folder
+from sortinterp.workflows.catalogue import PRETRAINED_COLUMNS, PRETRAINED_TABLE, data_folder
 
 
 def ship(folder: PathLike, data: PathLike | None = None) -> Path:
@@ -24,11 +24,12 @@ def ship(folder: PathLike, data: PathLike | None = None) -> Path:
         raise ValueError(f"{folder} holds a quick run. Run the study in full before it is shipped.")
     target = (data_folder() if data is None else as_path(data)) / done.provenance["study"]
 
-    models = pd.read_csv(target / PRETRAINED_TABLE, dtype=str)
+    listing = target / PRETRAINED_TABLE
+    models = pd.read_csv(listing, dtype=str) if listing.exists() else pd.DataFrame(columns=PRETRAINED_COLUMNS)
     for row, model in models.dropna(subset="run").iterrows():
         if not _have_same_weights(target / f"{model['name']}{SUFFIX}", done.folder / model.run):
             models.loc[row, "run"] = None
-    written = {write_atomically(target / PRETRAINED_TABLE, models.to_csv(index=False, lineterminator="\n"))}
+    written = {write_atomically(listing, models.to_csv(index=False, lineterminator="\n"))}
     for name in (STUDY_MARKER, *(f"{table}.csv" for table in (*done.tables, CLAIMS))):
         written.add(write_atomically(target / name, (done.folder / name).read_bytes()))
     for outdated in set(target.glob("*.csv")) - written:

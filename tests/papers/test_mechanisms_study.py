@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 import types
 
 import numpy as np
@@ -149,6 +151,16 @@ def test_a_sorter_of_small_gaps_errs_on_uniform_inputs_and_no_more_is_proved_tha
     assert min(row["wide_errors"], row["seen_errors"]) > row["clustered_errors"]
     with_a_wide_gap = 5 * math.comb(21, 6) - 10 * math.comb(10, 6)  # by inclusion and exclusion over the five gaps
     assert row["wide_null"] == pytest.approx(with_a_wide_gap / math.comb(32, 6), abs=0.005)
+
+
+def test_a_folder_from_before_the_generating_sorters_still_gets_its_report(tmp_path):
+    folder = shutil.copytree(data_folder() / "mechanisms", tmp_path / "study")
+    marker = json.loads((folder / "study.json").read_text())
+    del marker["columns"], marker["tables"]["generating"], marker["tables"]["gaps"]
+    (folder / "study.json").write_text(json.dumps(marker))
+    page = si.report(folder).read_text(encoding="utf-8")
+    assert "Sorters that answer in one pass" in page
+    assert "Sorters that generate their answer" not in page
 
 
 def test_the_rungs_of_each_group_add_up_to_all_its_agents(shipped):

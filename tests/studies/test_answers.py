@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sortinterp.studies import answers
+from sortinterp.studies import answers, statistics
 from sortinterp.studies.answers import HIGHER, SAME, compare
 
 WOBBLE = pd.Series([-1, 1] * 5)
@@ -43,14 +43,26 @@ def test_an_answer_follows_its_deciding_findings(findings, expected):
     assert answers.answer(findings) == expected
 
 
-@pytest.mark.parametrize(
-    ("flag", "reference", "interval", "verdict"),
-    [(0, 0, (-0.2775, 0.2775), "Unclear"), (1, 0, (0.445, 1), "Higher"), (0, 1, (-1, -0.445), "Lower")],
-)
-def test_ten_seeds_that_agree_on_a_flag_leave_room_for_others(flag, reference, interval, verdict):
-    made = compare("a", pd.Series([flag] * 10), "b", pd.Series([reference] * 10), scale="flag")
-    assert (made.difference.low, made.difference.high) == pytest.approx(interval, abs=1e-3)  # Tango's score interval
-    assert made.verdict == verdict
+def of_flags(count, reference):
+    return compare("a", pd.Series(np.arange(10) < count), "b", pd.Series(reference), scale="flag")
+
+
+def test_ten_seeds_that_agree_on_a_flag_leave_room_for_others():
+    made, unlike = of_flags(0, [False] * 10), statistics.share([False] * 10).high
+    assert (made.difference.low, made.difference.high) == pytest.approx((-unlike, unlike), abs=2e-4)
+    assert made.verdict == "Unclear"
+
+
+@pytest.mark.parametrize("count", range(11))
+def test_a_flag_against_its_opposite_has_wilsons_interval(count):
+    made, share = of_flags(count, np.arange(10) >= count).difference, statistics.share(np.arange(10) < count)
+    assert (made.low, made.high) == pytest.approx((2 * share.low - 1, 2 * share.high - 1), abs=2e-4)
+
+
+def test_more_flags_raise_the_interval_and_it_leaves_zero_where_mcnemars_test_does():
+    lows = np.array([of_flags(count, [False] * 10).difference.low for count in range(11)])
+    assert (np.diff(lows) > 0).all()
+    assert (lows > 0).tolist() == [count > 1.96**2 for count in range(11)]
 
 
 def test_seeds_are_paired_by_label():

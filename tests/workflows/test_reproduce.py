@@ -138,6 +138,8 @@ def test_shipping_renews_the_tables_and_keeps_each_models_weights(toy, tmp_path,
     with pytest.raises(ValueError, match="quick run"):
         ship(tmp_path / "run", tmp_path / "data")
     done, target = si.reproduce("width", tmp_path / "run"), tmp_path / "data" / "width"
+    assert ship(done.folder, tmp_path / "data") == target
+    assert si.pretrained().empty
     runs = {"same": done.results.path[0], "retrained": done.results.path[1], "dropped": "agents/gone.safetensors"}
     for name in runs:
         si.load(done.folder / runs["same"]).save(target / f"{name}.safetensors")

@@ -195,7 +195,7 @@ def _of_parts(found: Findings, words: Words) -> list[str]:
     if heads := _heads_at_roles(without_rule, found):
         sentences.append(f"The output depends on heads for which no rule held (layer.head): {listed(heads)}.")
     if program is not None and found.stays is not None and found.agrees is not None:
-        sentences.append(f"The search proposed {counted(len(found.lines), 'rule')} for where heads attend.")
+        sentences.append(f"The search found {counted(len(found.lines), 'rule')} for where heads attend.")
         sentences.append(_with_rules_imposed(found.stays.mean()))
         if found.fresh.beats_a_constant(found.agrees):
             readout = words.readout(program.readouts[found.fresh.sample.output_roles[0]])

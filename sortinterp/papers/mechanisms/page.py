@@ -24,6 +24,7 @@ _STATEMENTS = {
     "generating": "sorters that generate their answer from distinct items run the successor program",
     "gaps": "small gaps in training turn a split of the values between two heads into copy suppression",
 }
+_SWEPT_SORTERS = ("sorters", "generating")
 _TERMS = (
     "An agent sorts by swaps, and its accuracy is the share of inputs on which its swap brings the sequence nearer to "
     "sorted; accurate means 99% or more. Order in attention is the share of pairs of items that the last row of "
@@ -41,14 +42,17 @@ def page(done: Reproduction) -> Page:
         "agent's attention holds the order of the items, and that it swaps at the largest gap in that attention. "
         "“Interpreting Transformers on a Sorting Task” compares a sorter, which outputs the whole sorted sequence, "
         "with one compiled from a program. This study asks what such models compute. Its sweeps hold "
-        f"{len(done.results)} agents and {len(done.tables['sorters']) + len(done.tables['generating'])} sorters."
+        f"{len(done.results)} agents and {sum(len(done.tables.get(name, ())) for name in _SWEPT_SORTERS)} sorters."
     )
     answer = [in_sentences(done, _STATEMENTS), what, _TERMS]
     caption = "Agents trained with the width paper's settings."
     report = opening(done, "What do sorting transformers learn?", answer, figures.orders_by_width(done.tables), caption)
     add_all_answers(report, done)
-    for section in (_width, _algorithms, _choices, _tasks, _growth, _sorters, _generating, _gaps):
+    for section in (_width, _algorithms, _choices, _tasks, _growth, _sorters):
         section(report, done)
+    if "generating" in done.tables:  # a folder that version 0.1.0 wrote has neither of these
+        _generating(report, done)
+        _gaps(report, done)
     return add_provenance(report, done)
 
 

@@ -106,9 +106,9 @@ def hypothesis(result: Hypothesis) -> Figure:
 def certificate(result: Certificate) -> Figure:
     """The verdict, with a bar for what was proved. A search proves nothing, and a bar of 0% would read as a score."""
     title, words = _VERDICTS[result.holds], " ".join(repr(result).split())
-    if result.method == "bounds" or result.completed == 1:
+    if (result.method == "bounds" and result.proved_share > 0) or result.completed == 1:
         name, share = "inputs proved right", result.proved_share
-    elif result.holds is None and result.method != "search":
+    elif result.holds is None and result.method in ("solver", "enumeration"):
         name, share = "proof done", result.completed
     else:
         return words_alone(title, words)
