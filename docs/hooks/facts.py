@@ -115,13 +115,14 @@ def mechanisms(table: str) -> pd.DataFrame:
 def of_widths() -> Facts:
     agents = accurate(design.at_the_end(mechanisms("training")))
     is_wide = agents.d_model > WIDE_ABOVE
-    narrow = agents[~is_wide].groupby(["length", "seed"])[["order", "vote_order"]].mean().groupby("length").mean()
+    narrow = agents[~is_wide].groupby(["length", "seed"]).mean(numeric_only=True).groupby("length").mean()
     found = {"widths_drawn": agents.d_model.nunique(), "least_width": agents.d_model.min()}
     for length in design.STEPS:
         is_of_length = agents.length == length
         found |= {f"wide_{length}": (is_of_length & is_wide).sum(), f"narrow_{length}": (is_of_length & ~is_wide).sum()}
-    fewest = {"fewest_at_a_point": agents.groupby(["length", "d_model"]).size().min()}
-    return found | fewest | span("order", narrow.order, ".0%") | span("vote_order", narrow.vote_order, ".0%")
+    found["fewest_at_a_point"] = agents.groupby(["length", "d_model"]).size().min()
+    found["untrained_vote_order"] = f"{narrow.vote_order_null.max():.0%}"
+    return found | span("order", narrow.order, ".0%") | span("vote_order", narrow.vote_order, ".0%")
 
 
 def of_descriptions() -> Facts:
@@ -130,7 +131,8 @@ def of_descriptions() -> Facts:
         counts = {"short": agents.is_short, "named": agents.is_named, "agreeing": agents.agreement >= 0.9}
         name = str(teacher).split()[0]
         found |= {name: len(agents)} | {f"{name}_{kind}": int(flags.sum()) for kind, flags in counts.items()}
-    return found
+    short = where(accurate(mechanisms("algorithms")), teacher="sparse reward", length=6)
+    return found | {"narrow_named_6": int(short.is_named[short.d_model <= WIDE_ABOVE].sum())}
 
 
 def of_choices() -> Facts:
@@ -169,6 +171,7 @@ def of_gaps() -> Facts:
         "splitting": tested.splits.sum(),
         "suppressing": tested.suppresses.sum(),
         "small_errors": f"{small.errors.mean():.0%}",
+        "small_seen_errors": f"{small.seen_errors.mean():.0%}",
         "mixed_errors": f"{mixed.errors.mean():.2%}",
         "uniform_proved": (uniform.proved == 1).sum(),
     }
