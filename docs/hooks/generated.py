@@ -1,6 +1,10 @@
-"""MkDocs hook: replace each `<!-- generated: name arguments -->` line by what the package and `data/` give."""
+"""MkDocs hook: replace each `<!-- generated: name arguments -->` line by what the package and `data/` give.
+
+It also fits every table to a phone.
+"""
 
 import inspect
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -25,6 +29,7 @@ from sortinterp.workflows.catalogue import data_folder
 
 SCRIPTS = "assets/views"
 EXAMPLE = [6, 1, 2, 5, 4, 3]  # on which the wide agent shows both observations
+MARKDOWN_TABLE = re.compile(r"<table>\n<thead>.*?</table>", re.DOTALL)
 MARKER = re.compile(r"^<!-- generated: (.+) -->$", re.MULTILINE)
 
 
@@ -39,6 +44,19 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
         return MARKER.sub(generate, markdown)
 
 
+def on_page_content(content: str, **_: Any) -> str:
+    return MARKDOWN_TABLE.sub(as_cards, content)
+
+
+def as_cards(table: re.Match[str]) -> str:
+    """A table whose cells carry their column's name, so that a phone can show each row as a card."""
+    headings = [re.sub(r"<.*?>", "", heading) for heading in re.findall(r"<th\b.*?>(.*?)</th>", table[0])]
+    starts = itertools.cycle(
+        '<td data-name="{}"'.format(name.replace('"', "&quot;")) if name else "<td" for name in headings
+    )
+    return f'<div class="cards">{re.sub(r"<td", lambda _: next(starts), table[0])}</div>'
+
+
 def on_post_build(config: MkDocsConfig) -> None:
     write_scripts(Path(config.site_dir) / SCRIPTS)
 
@@ -50,13 +68,6 @@ def embedded(view: si.views.View) -> str:
 def markdown_table(table: pd.DataFrame) -> str:
     rows = [table.columns, ["---"] * len(table.columns), *table.fillna("\N{EN DASH}").itertuples(index=False)]
     return "\n".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |" for row in rows)
-
-
-def findings_table(table: pd.DataFrame, classes: str = "") -> str:
-    """A table whose cells carry their column's name, so that a phone can show each row as a card."""
-    named = table.astype(str).apply(lambda cells: cells + f' {{: data-name="{cells.name}" }}')
-    cells = named.where(table.notna() & (table != ""), "")
-    return f'<div class="cards {classes}" markdown>\n\n{markdown_table(cells)}\n\n</div>'
 
 
 def explorer() -> str:
@@ -85,7 +96,7 @@ def claims(study: str) -> str:
     table["Ours"] += table.pop("95% interval").map(lambda interval: interval and f"<br><small>{interval}</small>")
     table["Verdict"] = [f"**{word}**{{ .{word.lower().replace(' ', '-')} }}" for word in table.Verdict]
     origin = f"From `{shipped.attrs['command']}`. Of {len(table)} claims, {counts}."
-    return f"{origin}\n\n{findings_table(table, 'claims')}"
+    return f"{origin}\n\n<div class='claims' markdown>\n\n{markdown_table(table)}\n\n</div>"
 
 
 def answers(study: str, *topics: str) -> str:
@@ -96,7 +107,7 @@ def answers(study: str, *topics: str) -> str:
             table = readable_findings(findings)
             needs = table.pop("Yes needs").fillna("").map(lambda word: word and f"<br><small>Yes needs: {word}</small>")
             table["Finding"] += needs
-            parts += [f"**{question} {findings.answer.iloc[0]}.**", findings_table(table)]
+            parts += [f"**{question} {findings.answer.iloc[0]}.**", markdown_table(table)]
     return "\n\n".join(parts)
 
 

@@ -103,7 +103,8 @@ def _level(value: float, scale: str) -> str:
 
 def _change(value: float, scale: str) -> str:
     if scale == "ratio":
-        return f"\N{MULTIPLICATION SIGN}{2**value:.3g}"
+        rounded = float(f"{2**value:.3g}")
+        return f"\N{MULTIPLICATION SIGN}{rounded:,.10g}"  # 29,500 and not 2.95e+04
     return f"{100 * value:+.1f}" if scale in SHARES else f"{value:+.2f}"
 
 
