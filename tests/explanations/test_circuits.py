@@ -54,7 +54,8 @@ def test_edges_whose_corruptions_cancel_stay_in_the_circuit(method, monkeypatch)
     circuit = si.find_circuit(compiled, [[0, 1, 2], [3, 5, 4]], [[1, 2, 0], [5, 4, 3]], method=method)
     wired = {("embed", f"a0.h0.{letter}") for letter in "qkv"} | {("a0.h0", "logits")}
     assert named(circuit.top()) == wired == named(circuit.edges[circuit.edges.needed])
-    assert "leave out 2 edges" in si.views.circuit_diagram(circuit, edges=2).layout.title.subtitle.text
+    subtitle = si.views.circuit_diagram(circuit, edges=2).layout.title.subtitle.text
+    assert "leave out 2 edges" in subtitle.replace("<br>", " ")
 
 
 @pytest.mark.parametrize("method", ["exact", "attribution"])
