@@ -196,7 +196,7 @@ def gaps_table(tables: Tables) -> pd.DataFrame:
             },
             "Share left unproved": statistics.mean(1 - tested.proved).text(".2g"),
         }
-    return pd.DataFrame(columns).reset_index(names="Trained on")
+    return pd.DataFrame(columns).add_prefix("Trained on ").reset_index(names="Measure")
 
 
 def development(tables: Tables) -> Figure:
