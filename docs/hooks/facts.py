@@ -12,6 +12,7 @@ import pandas as pd
 import sortinterp as si
 from sortinterp.papers.cells import accurate, where
 from sortinterp.papers.compiled.design import PAPER_STEP, THRESHOLD, strength
+from sortinterp.papers.extensions.design import recipe_agents
 from sortinterp.papers.mechanisms import design
 from sortinterp.papers.width.claims import Agents
 from sortinterp.papers.width.design import WIDE_ABOVE
@@ -77,12 +78,11 @@ def of_width_baselines() -> Facts:
             found[f"{score}_lead_{length}"] = agents.mean(lead, group).text(".0f")
         found[f"accurate_{length}"] = len(good)
         found[f"falling_{length}"] = statistics.share(good.orientation < 0).text(".0%")
-    for name, group in {"narrow": runs[~agents.wide], "wide": runs[agents.wide]}.items():
-        found |= {f"{name}_{score}": f"{group[score].mean():.0%}" for score in ("largest_gap", "largest_gap_null")}
-        for length, cell in group.groupby("length"):
-            found[f"{name}_loops_{length}"] = agents.mean(1 - runs.sorted_share, runs.index.isin(cell.index)).text(
-                ".0%"
-            )
+    for name, group in {"narrow": ~agents.wide, "wide": agents.wide}.items():
+        for score in ("largest_gap", "largest_gap_null"):
+            found[f"{name}_{score}"] = f"{runs[score][group].mean():.0%}"
+        for length, is_of_length in agents.of_length.items():
+            found[f"{name}_loops_{length}"] = agents.mean(1 - runs.sorted_share, group & is_of_length).text(".0%")
     return found | {"looping": (runs.n_loops > 0).sum(), "looping_one_pair": (runs.longest_loop == 2).sum()}
 
 
@@ -127,16 +127,18 @@ def of_widths() -> Facts:
 
 def of_descriptions() -> Facts:
     found: Facts = {}
-    for teacher, agents in accurate(mechanisms("algorithms")).groupby("teacher"):
+    described = accurate(mechanisms("algorithms"))
+    for teacher, agents in described.groupby("teacher"):
         counts = {"short": agents.is_short, "named": agents.is_named, "agreeing": agents.agreement >= 0.9}
         name = str(teacher).split()[0]
         found |= {name: len(agents)} | {f"{name}_{kind}": int(flags.sum()) for kind, flags in counts.items()}
-    short = where(accurate(mechanisms("algorithms")), teacher="sparse reward", length=6)
+    short = where(described, teacher="sparse reward", length=6)
     return found | {"narrow_named_6": int(short.is_named[short.d_model <= WIDE_ABOVE].sum())}
 
 
 def of_choices() -> Facts:
-    cells = (design.with_choice(mechanisms("results"), name, design.PERFECT_CELL) for name in design.CHOICES)
+    results = mechanisms("results")
+    cells = (design.with_choice(results, name, design.PERFECT_CELL) for name in design.CHOICES)
     return span("perfect", pd.Series([agents.perfect.mean() for agents in cells]), ".0%")
 
 
@@ -159,7 +161,7 @@ def of_generating() -> Facts:
         "distinct_successor": distinct.successor.sum(),
         "repeats": len(repeats),
         "repeats_program": repeats.has_program.sum(),
-    } | span("kept", where(distinct, has_program=False).kept, ".0%")
+    }
 
 
 def of_gaps() -> Facts:
@@ -178,7 +180,7 @@ def of_gaps() -> Facts:
 
 
 def of_extensions() -> Facts:
-    agents, found = where(si.results("extensions"), sweep="recipe", n_heads=1), {}
+    agents, found = recipe_agents(si.results("extensions")), {}
     for length, cell in where(agents, d_model=32).groupby("length"):
         counts = {"faultless": cell.wrong == 0, "above": cell.accuracy > 0.999, "refuted": cell.refuted == 1}
         found |= {f"{name}_{length}": flags.sum() for name, flags in counts.items()}

@@ -64,9 +64,10 @@ def compare(
     if scale == "ratio":
         both = both.map(math.log2).astype(float)
     means = 2 ** both.mean() if scale == "ratio" else both.mean()
-    difference = statistics.mean(both.value - both.reference) if len(both) else Estimate()
     if scale == "flag" and len(both) > 1 and both.isin([0, 1]).all(axis=None):
         difference = statistics.paired_shares(both.value, both.reference)
+    else:
+        difference = statistics.mean(both.value - both.reference) if len(both) else Estimate()
     return Finding(measure, against, scale, means["value"], means["reference"], difference, needed)
 
 
